@@ -1,0 +1,1 @@
+"""The recorded program, and the backends that run it."""

@@ -1,0 +1,1 @@
+"""Readers for GGUF, GGML, llama2.c and safetensors files, and the Hub."""

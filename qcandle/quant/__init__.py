@@ -1,0 +1,1 @@
+"""Block formats: their layout, dequantizing and quantizing."""

@@ -1,0 +1,113 @@
+"""Blocks to their fields and values, and back, in numpy. This is the specification of what the bits mean."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qcandle.quant.formats import F16, F32, BlockFormat, Field, FloatFormat, Format, GridFormat, running_form
+
+
+@dataclass
+class Blocks:
+    """The fields of `n` blocks. Those that a format lacks are None."""
+
+    d: np.ndarray  # float32 [n]
+    codes: np.ndarray  # uint8 [n, block]: indices into the format's levels
+    m: np.ndarray | None = None  # float32 [n]
+    scales: np.ndarray | None = None  # integers [n, groups]
+    mins: np.ndarray | None = None  # integers [n, groups]
+
+
+def _read(field: Field, blocks: np.ndarray) -> np.ndarray:
+    stored, low = np.zeros((len(blocks), field.count), np.uint8), 0
+    for plane in field.planes:
+        byte, bit = np.divmod(plane.starts, 8)
+        stored |= (blocks.take(byte, axis=1) >> bit.astype(np.uint8) & (1 << plane.width) - 1) << low
+        low += plane.width
+    return stored ^ field.zero if field.signed else stored
+
+
+def _write(field: Field, blocks: np.ndarray, stored: np.ndarray) -> None:
+    stored, low = stored.astype(np.uint8) ^ (field.zero if field.signed else 0), 0
+    for plane in field.planes:
+        byte, bit = np.divmod(plane.starts, 8)
+        for shift in set(bit.tolist()):  # elements at one shift never share a byte
+            blocks[:, byte[bit == shift]] |= (stored[:, bit == shift] >> low & (1 << plane.width) - 1) << shift
+        low += plane.width
+
+
+def _half(blocks: np.ndarray, offset: int) -> np.ndarray:
+    return blocks[:, offset : offset + 2].view(np.float16)[:, 0]
+
+
+def unpack(format: BlockFormat, data: np.ndarray) -> Blocks:
+    blocks = data.reshape(-1, format.size)
+    if format.d_kind == "f16":
+        d = _half(blocks, format.d).astype(np.float32)
+    else:
+        d = np.ldexp(np.float32(1), blocks[:, format.d].astype(np.int32) - 128)
+    return Blocks(
+        d,
+        _read(format.codes, blocks),
+        None if format.m is None else _half(blocks, format.m).astype(np.float32),
+        *(
+            _read(field, blocks).astype(np.int16) - field.zero if field else None
+            for field in (format.scales, format.mins)
+        ),
+    )
+
+
+def pack(format: BlockFormat, fields: Blocks) -> np.ndarray:
+    """uint8 [n, size]. `d` and `m` must already be values that the format can hold."""
+    blocks = np.zeros((len(fields.d), format.size), np.uint8)
+    if format.d_kind == "f16":
+        _half(blocks, format.d)[:] = fields.d
+    else:
+        blocks[:, format.d] = np.frexp(fields.d)[1] + 127
+    if format.m is not None:
+        _half(blocks, format.m)[:] = fields.m
+    _write(format.codes, blocks, fields.codes)
+    for field, values in ((format.scales, fields.scales), (format.mins, fields.mins)):
+        if field and values is not None:
+            _write(field, blocks, values + field.zero)
+    return blocks
+
+
+def steps_and_offsets(format: BlockFormat, fields: Blocks) -> tuple[np.ndarray, np.ndarray | None]:
+    """float32 [n, groups] each: a value is `step * level + offset`."""
+    steps = fields.d[:, None] * np.float32(format.unit)
+    if fields.scales is not None:
+        steps = steps * fields.scales.astype(np.float32)
+    if fields.m is None:
+        return steps, None
+    return steps, fields.m[:, None] if fields.mins is None else -(fields.m[:, None] * fields.mins.astype(np.float32))
+
+
+def widen(format: Format, data: np.ndarray) -> np.ndarray:
+    """uint8 [rows, row bytes] as the same rows in `running_form(format)`."""
+    if not isinstance(format, GridFormat):
+        return data
+    from qcandle.quant import grids
+
+    return grids.widen(format, data.reshape(-1, format.size)).reshape(len(data), -1)
+
+
+def dequantize(format: Format, data: np.ndarray) -> np.ndarray:
+    """uint8 [rows, row bytes] to float32 [rows, columns]."""
+    data, format = np.ascontiguousarray(widen(format, data)), running_form(format)
+    if isinstance(format, FloatFormat):
+        if format in (F32, F16):
+            return data.view(f"<f{format.size}").astype(np.float32)
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    fields = unpack(format, data)
+    with np.errstate(invalid="ignore", over="ignore"):
+        steps, offsets = steps_and_offsets(format, fields)
+        if format.table:
+            values = np.array(format.table, np.float32)[fields.codes]
+        else:
+            values = np.subtract(fields.codes, format.codes.zero, dtype=np.float32)
+        values = values.reshape(len(steps), format.block // format.group, format.group)
+        values *= steps[..., None]
+        if offsets is not None:
+            values += offsets[..., None]
+    return values.reshape(len(data), data.shape[1] // format.size * format.block)

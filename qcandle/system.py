@@ -1,0 +1,108 @@
+"""Everything that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _sysctl(name: str) -> str:
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+
+
+def _cgroup_values(name: str) -> list[str]:
+    """A cgroup v2 setting for this process's group and each of its ancestors."""
+    root = Path("/sys/fs/cgroup")
+    own = next((line[4:] for line in _read("/proc/self/cgroup").splitlines() if line.startswith("0::/")), "")
+    return [value for group in (Path(own), *Path(own).parents) if (value := _read(root / group / name))]
+
+
+def user_cache_folder() -> Path:
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    names = (line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if "model name" in line)
+    return next(names, platform.processor() or platform.machine())
+
+
+def apple_has_dot_product() -> bool:
+    """LLVM lists no CPU features on some macOS builds, but every Apple silicon core has `sdot`."""
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+def default_threads() -> int:
+    """Physical cores that this process may use, within its cgroup's quota."""
+    if sys.platform != "linux":
+        import psutil
+
+        fast = _sysctl("hw.perflevel0.physicalcpu") if sys.platform == "darwin" else ""
+        return int(fast or psutil.cpu_count(logical=False) or 1)
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    limits = [len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})]
+    version_1 = f"{_read('/sys/fs/cgroup/cpu/cpu.cfs_quota_us')} {_read('/sys/fs/cgroup/cpu/cpu.cfs_period_us')}"
+    for setting in (*_cgroup_values("cpu.max"), version_1):
+        quota, _, period = setting.partition(" ")
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def available_memory() -> int:
+    """Bytes that this process can take without swapping or passing its cgroup's limit."""
+    free = [int(line.split()[1]) << 10 for line in _read("/proc/meminfo").splitlines() if "MemAvailable" in line]
+    if not free:
+        import psutil
+
+        return psutil.virtual_memory().available
+    limits = (*_cgroup_values("memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    return min(free + [int(limit) for limit in limits if limit.isdigit()])
+
+
+def allocate(size: int, huge: bool = True) -> np.ndarray:
+    """Zeroed, page-aligned bytes that become resident only when touched."""
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)[:size]
+    huge = huge and size >= HUGE_PAGE and sys.platform == "linux"
+    memory = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    array = np.frombuffer(memory, np.uint8)
+    start = -array.ctypes.data % HUGE_PAGE if huge else 0
+    if huge and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return array[start : start + size]
+
+
+def release_mapped(mapping: mmap.mmap, start: int, stop: int) -> None:
+    """Drops a range of a read-only file mapping from this process's memory. It can still be read again."""
+    if sys.platform != "win32" and stop > start:
+        start -= start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def yield_function() -> int:
+    """The address of the C function that hands the processor to another thread."""
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
