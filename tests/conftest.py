@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Tests never touch the user's cache. QCANDLE_TEST_CACHE keeps compiled kernels between runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QCANDLE_CACHE", os.environ.get("QCANDLE_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
+        yield
