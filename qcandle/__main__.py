@@ -1,0 +1,5 @@
+import sys
+
+from qcandle.cli import main
+
+sys.exit(main())

@@ -1,0 +1,81 @@
+"""The `qcandle` command. Each subcommand is a module here with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from qcandle import __version__
+from qcandle.errors import QcandleError
+from qcandle.report import log
+
+COMMANDS = {
+    "chat": "chat with a model, or get one answer",
+    "run": "continue raw text",
+    "serve": "serve an OpenAI-compatible HTTP API",
+    "convert": "convert safetensors, GGUF or GGML to one quantized GGUF",
+    "inspect": "show a file's metadata, tensors and memory needs",
+    "bench": "measure tokens per second",
+    "info": "show the instruction set, threads, GPUs and cache",
+    "cache": "list or remove converted models and compiled kernels",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    return guarded(lambda: _dispatch(arguments))
+
+
+def guarded(action: Callable[[], object]) -> int:
+    """Runs `action` with notes shown on standard error, and turns what users can cause into a message and a code."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a model can write what the terminal's encoding lacks
+    handler, level = _StandardError(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        action()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        log.info("\nInterrupted.")
+        return 130
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):  # Python flushes once more as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (QcandleError, OSError) as error:
+        log.error("%s", error)
+        return 1
+    except MemoryError:
+        log.error("Out of memory. Close other programs, or use a smaller model or --context.")
+        return 1
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="qcandle", description="Convert, run and benchmark quantized GGUF models.")
+    parser.add_argument("--version", action="version", version=f"qcandle {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if arguments[:1] == [name]:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(arguments or ["--help"])
+    module.run(args)
+
+
+class _StandardError(logging.Handler):
+    """Looks up `sys.stderr` for each message, since progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        print(label + self.format(record), file=sys.stderr, flush=True)
