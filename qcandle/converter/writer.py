@@ -1,0 +1,156 @@
+"""Writes GGUF files: slab by slab on all cores, and under their final names only once they are whole."""
+
+import contextlib
+import os
+import shutil
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcandle import report, system
+from qcandle.errors import QcandleError
+from qcandle.loaders import gguf
+from qcandle.loaders.model_file import Metadata
+from qcandle.quant.tensor import Tensor
+
+SLAB = 1 << 19  # values per task: small enough to stay in a core's cache while they are widened and quantized
+
+_KINDS = {dtype: kind for kind, dtype in gguf.NUMBERS.items()}
+
+Part = tuple[Path, bytes, list[Tensor]]  # a file to write, its header and its tensors
+
+
+def _string(text: str) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(value: Any) -> tuple[int, bytes]:
+    """The GGUF type and bytes of a value. Python's numbers take the 32-bit types that llama.cpp expects."""
+    if isinstance(value, str):
+        return gguf.STRING, _string(value)
+    if isinstance(value, list | tuple):
+        if not value or isinstance(value[0], str):
+            return gguf.ARRAY, struct.pack("<IQ", gguf.STRING, len(value)) + b"".join(map(_string, value))
+        if isinstance(value[0], list | tuple | np.ndarray):
+            return gguf.ARRAY, struct.pack("<IQ", gguf.ARRAY, len(value)) + b"".join(_value(v)[1] for v in value)
+        value = np.array(value)
+        value = value.astype({"i": np.int32, "f": np.float32}.get(value.dtype.kind, value.dtype))
+    if isinstance(value, np.ndarray):
+        return gguf.ARRAY, struct.pack("<IQ", _KINDS[value.dtype], value.size) + value.tobytes()
+    if type(value) is int:
+        value = np.uint32(value) if 0 <= value < 1 << 32 else np.int32(value) if -(1 << 31) <= value < 0 else value
+    number = np.asarray(value, np.float32 if type(value) is float else None)
+    return _KINDS[number.dtype], number.tobytes()
+
+
+def _padded(size: int) -> int:
+    return size + -size % gguf.ALIGNMENT
+
+
+def _header(metadata: Metadata, tensors: dict[str, Tensor]) -> bytes:
+    pieces = [gguf.MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        try:
+            kind, data = _value(value)
+        except (KeyError, UnicodeError):
+            raise QcandleError(f"GGUF cannot hold the value of {key}: {value!a:.60}. Correct the model.") from None
+        pieces += [_string(key), struct.pack("<I", kind), data]
+    offset = 0
+    for name, tensor in tensors.items():
+        rank = len(tensor.shape)
+        pieces += [_string(name), struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.format.id, offset)]
+        offset += _padded(tensor.nbytes)
+    header = b"".join(pieces)
+    return header.ljust(_padded(len(header)), b"\0")
+
+
+def lay_out(path: Path, metadata: Metadata, tensors: dict[str, Tensor], split_size: int | None = None) -> list[Part]:
+    """The files that a model takes. A part holds at most `split_size` bytes of tensors, or a single larger tensor."""
+    metadata = {key: value for key, value in metadata.items() if key != "general.alignment"}
+    groups: list[dict[str, Tensor]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        if split_size and used and used + _padded(tensor.nbytes) > split_size:
+            groups.append({})
+            used = 0
+        groups[-1][name] = tensor
+        used += _padded(tensor.nbytes)
+    if len(groups) == 1:
+        return [(path, _header(metadata, tensors), list(tensors.values()))]
+    parts = []
+    for index, group in enumerate(groups):
+        numbers = np.uint16(index), np.uint16(len(groups)), np.int32(len(tensors))
+        keys = ({} if index else metadata) | dict(zip(gguf.SPLIT_KEYS, numbers, strict=True))
+        name = gguf.part_name(path.name.removesuffix(".gguf"), index, len(groups))
+        parts.append((path.with_name(name), _header(keys, group), list(group.values())))
+    return parts
+
+
+def total_size(parts: list[Part]) -> int:
+    return sum(len(header) + sum(_padded(tensor.nbytes) for tensor in tensors) for _, header, tensors in parts)
+
+
+def _slab(tensor: Tensor, start: int, stop: int) -> bytes:
+    data = tensor.read(start, stop).tobytes()
+    tensor.release(start, stop)
+    return data + bytes(-tensor.nbytes % gguf.ALIGNMENT) if stop == tensor.rows else data
+
+
+def _stream(tensors: list[Tensor], threads: int, write: Callable[[bytes], None]) -> None:
+    """Passes the tensors' bytes to `write` in order. Only a few slabs per thread exist at any time."""
+    pending: deque[Future[bytes]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for tensor in tensors:
+            for start, stop in tensor.slabs(SLAB):
+                pending.append(pool.submit(_slab, tensor, start, stop))
+                if len(pending) > 4 * threads:
+                    write(pending.popleft().result())
+        while pending:
+            write(pending.popleft().result())
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _staged(paths: list[Path]) -> Iterator[list[Path]]:
+    """Temporary names, which replace `paths` if the body succeeds."""
+    temporary = [path.with_name(f"{path.name[:100]}.{os.urandom(4).hex()}.partial") for path in paths]
+    try:
+        yield temporary
+        for source, target in zip(temporary, paths, strict=True):
+            source.replace(target)
+    finally:
+        for path in temporary:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def write_parts(parts: list[Part], threads: int | None = None) -> None:
+    paths, size = [path for path, _, _ in parts], total_size(parts)
+    try:
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(paths[0].parent).free):
+            raise QcandleError(
+                f"{paths[0]} needs {report.size(size)}, but its disk has {report.size(free)} free. "
+                "Make room, or write it elsewhere."
+            )
+        with _staged(paths) as temporary, report.progress(f"Writing {paths[0].name}", size) as advance:
+            for path, (_, header, tensors) in zip(temporary, parts, strict=True):
+                with path.open("xb") as file:
+                    advance(file.write(header))
+                    _stream(tensors, threads or system.default_threads(), lambda data: advance(file.write(data)))
+                    file.flush()
+                    os.fsync(file.fileno())
+    except OSError as error:
+        raise QcandleError(f"Cannot write {paths[0]}: {error.strerror}. Make room, or write it elsewhere.") from None
+
+
+def write_gguf(path: str | os.PathLike[str], metadata: Metadata, tensors: dict[str, Tensor]) -> None:
+    write_parts(lay_out(Path(path), metadata, tensors))
