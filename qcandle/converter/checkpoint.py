@@ -1,0 +1,119 @@
+"""A Hugging Face checkpoint under GGUF's names. Its tensors stay on disk until their rows are read."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from qcandle.errors import QcandleError
+from qcandle.loaders.json_file import read_json
+from qcandle.loaders.model_file import ModelFile
+from qcandle.loaders.safetensors import read_safetensors
+from qcandle.models import ARCHITECTURES, build, rope, transforms
+from qcandle.models.architecture import Architecture, Weight
+from qcandle.models.hyperparameters import Hyperparameters
+from qcandle.models.settings import Settings
+from qcandle.models.weights import refuse_unused, take
+from qcandle.quant.tensor import Tensor
+
+_WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
+_EXTRAS = re.compile(r"(vision_tower|multi_modal_projector)\..*|.*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
+
+
+def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
+    """A validated model with no tokenizer. Matrices keep their stored type, and vectors are F32."""
+    folder = Path(folder)
+    architecture, config = read_config(folder)
+    values = architecture.from_config(config)
+    tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
+    settings = Settings(str(folder), values, f"{architecture.name}.")
+    hp = Hyperparameters.read(settings)
+
+    stored = dict(_plain_names(read_safetensors(folder)))
+    tied = config.flag("tie_word_embeddings", True)
+    for row in architecture.tensors(hp):
+        sources = row.source.split("|")
+        source = next((name for name in sources if name.replace("*", "0") in stored), None)
+        if source or not row.optional or (row.name == "output.weight" and not tied):
+            tensors[row.name] = _converted(settings, hp, row, stored, source or sources[0])
+    refuse_unused(str(folder), stored)
+    if "output.weight" in tensors and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
+        del tensors["output.weight"]
+
+    metadata = {settings.prefix + key: value for key, value in values.items()}
+    file = ModelFile(str(folder), {"general.architecture": architecture.name, **metadata}, tensors)
+    build(file)  # what would not load is not worth converting
+    return file
+
+
+def read_config(folder: Path) -> tuple[Architecture, Settings]:
+    """The architecture and the text model's config. It needs no weights, so it can refuse before a download."""
+    path = folder / "config.json"
+    if (folder / "adapter_config.json").exists() and not path.exists():
+        raise QcandleError(
+            f"{folder} is a LoRA adapter, not a model. Merge it into its base model (peft's merge_and_unload), "
+            "save that as safetensors and convert it."
+        )
+    if not path.exists():
+        raise QcandleError(f"{folder} has no config.json. Give the folder of a Hugging Face model, or a GGUF file.")
+    config = Settings(str(path), read_json(path))
+    _refuse_quantized(config)
+    kind = config.text("model_type")
+    for architecture in ARCHITECTURES.values():
+        if kind in architecture.model_types:
+            if "text_config" in config:
+                config = config.section("text_config")
+            return architecture, config.with_defaults({"model_type": kind, **architecture.model_types[kind]})
+    supported = ", ".join(name for architecture in ARCHITECTURES.values() for name in architecture.model_types)
+    raise QcandleError(
+        f"{path} has the model type {kind[:80]!r}, which is not supported. Use a model of one of these: {supported}."
+    )
+
+
+def _refuse_quantized(config: Settings) -> None:
+    """FP8 is a float type, which the loader reads. The other methods pack integers in layouts of their own."""
+    quantization = config.section("quantization_config")
+    method = quantization.text("quant_method", "an unnamed method")
+    kinds = f"{method} {quantization.values.get('format')} {quantization.values.get('quant_algo')}".lower()
+    if quantization.values and not re.search("fp8|float-quantized|naive-quantized", kinds):
+        name = {"gptq": "GPTQ", "awq": "AWQ"}.get(method, method)
+        raise QcandleError(
+            f"{config.source}: this checkpoint is already quantized with {name}, which is not supported. "
+            "Convert the original model (F32, F16, BF16 or FP8), or use a GGUF file of it."
+        )
+
+
+def _plain_names(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The text model's tensors without their wrappers' prefixes, and with a matrix for each expert."""
+    for full_name, tensor in stored.items():
+        name = _WRAPPERS.sub("", full_name)
+        if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.rows:
+            parts = fused[2].split("_")
+            rows = tensor.shape[1] // len(parts)
+            for expert, start in enumerate(range(0, tensor.rows, tensor.shape[1])):
+                for index, part in enumerate(parts):
+                    first = start + index * rows
+                    yield f"{fused[1]}.{expert}.{part}_proj.weight", tensor.slice(first, first + rows)
+        elif not _EXTRAS.fullmatch(name):
+            yield name, tensor
+
+
+def _converted(settings: Settings, hp: Hyperparameters, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:
+    tensor = take(settings, stored, source, row.shape[::-1] if row.transform is transforms.transpose else row.shape)
+    if len(row.shape) == 1:
+        tensor = transforms.as_float32(tensor)
+    return row.transform(hp, tensor) if row.transform else tensor
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """Some checkpoints store a tied matrix twice, and some claim a tie that their values contradict."""
+    for start, stop in a.slabs():
+        same = np.array_equal(a.floats(start, stop), b.floats(start, stop))
+        a.release(start, stop)
+        b.release(start, stop)
+        if not same:
+            return False
+    return True

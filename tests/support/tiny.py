@@ -1,0 +1,130 @@
+"""Tiny random models: as a ModelFile without torch, and as transformers checkpoints.
+
+Each has 8 heads and 2 KV heads, since 4 and 2 hide a wrong permutation, and attention that is far from uniform.
+"""
+
+import numpy as np
+
+from qcandle import models
+from qcandle.devices import create_engine
+from qcandle.loaders.model_file import ModelFile
+from qcandle.quant import formats
+from qcandle.quant.tensor import Tensor
+
+BACKENDS = ["numpy", "cpu"]
+"""The devices on which every model is tested."""
+
+TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
+"""More than a page of the cache, and than the windows and original contexts of the models here."""
+
+
+def logits(file, tokens=TOKENS, device="numpy", context=None):
+    engine = create_engine(*models.build(file, context), device=device)
+    try:
+        return engine.logits(tokens)
+    finally:
+        engine.close()
+
+
+def tiny_model(
+    architecture="llama",
+    format="F32",
+    *,
+    vocabulary=256,
+    context=512,
+    layers=2,
+    width=128,
+    hidden=256,
+    heads=8,
+    kv_heads=2,
+    head_size=None,
+    window=None,
+    experts=None,
+    tied=False,
+    settings=None,
+    seed=0,
+):
+    """A ModelFile with no tokenizer.
+
+    `format` is the matrices' type, by name or not, or a function from (name, shape) to one. `settings` are further
+    GGUF keys, without the architecture's prefix.
+    """
+    norm = "layer_norm" if architecture in ("falcon", "gpt2") else "layer_norm_rms"
+    values = {
+        "vocab_size": vocabulary,
+        "context_length": context,
+        "block_count": layers,
+        "embedding_length": width,
+        "feed_forward_length": hidden,
+        "attention.head_count": heads,
+        "attention.head_count_kv": heads if architecture == "gpt2" else kv_heads,
+        f"attention.{norm}_epsilon": 1e-5,
+    }
+    if head_size:
+        values |= {"attention.key_length": head_size, "attention.value_length": head_size}
+    if window:
+        values["attention.sliding_window"] = window
+    if experts or architecture == "qwen3moe":
+        values |= {"expert_count": experts or 4, "expert_used_count": 2, "expert_feed_forward_length": hidden}
+    metadata = {"general.architecture": architecture}
+    metadata |= {f"{architecture}.{key}": value for key, value in (values | (settings or {})).items()}
+
+    random, tensors = np.random.default_rng(seed), {}
+    for name, shape in models.tensor_shapes(metadata, tied).items():
+        weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
+        if len(shape) == 1 or "gate_inp" in name:
+            tensors[name] = Tensor.from_floats(weights)
+        else:
+            tensors[name] = _stored(weights, format(name, shape) if callable(format) else format)
+    return ModelFile(f"tiny-{architecture}", metadata, tensors)
+
+
+def _random_weights(random, shape, around_one):
+    """Matrices keep the size of their input, so attention scores have a spread of about one."""
+    noise = random.standard_normal(shape, np.float32)
+    return noise * shape[-1] ** -0.5 if len(shape) > 1 else 0.3 * noise + around_one
+
+
+def _stored(weights, format):
+    format = formats.writable(format) if isinstance(format, str) else format
+    if format is formats.F32:
+        return Tensor.from_floats(weights)
+    from qcandle.quant.quantizer import quantize_rows
+
+    return Tensor.from_bytes(format, weights.shape, quantize_rows(weights.reshape(-1, weights.shape[-1]), format))
+
+
+def tiny_transformer(model_type="llama", seed=0, **config):
+    """A float32 transformers model. `config` overrides the tiny sizes and transformers' defaults."""
+    import torch
+    import transformers
+
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
+    sizes |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    if model_type not in ("falcon", "gpt2"):
+        sizes |= {"intermediate_size": 192, "num_key_value_heads": 2}
+    if model_type == "gemma3":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        settings = transformers.Gemma3Config(text_config=sizes | config, vision_config=vision | {"image_size": 256})
+    else:
+        settings = transformers.AutoConfig.for_model(model_type, **sizes | config)
+    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").eval()
+    random = np.random.default_rng(seed)
+    for name, parameter in model.named_parameters():
+        around_one = name.endswith(".weight") and not model_type.startswith("gemma")
+        parameter.data = torch.from_numpy(_random_weights(random, tuple(parameter.shape), around_one))
+    return model
+
+
+def tiny_checkpoint(folder, model_type="llama", seed=0, **config):
+    """Saves a `tiny_transformer` in `folder`, with no tokenizer, and returns it."""
+    model = tiny_transformer(model_type, seed, **config)
+    model.save_pretrained(folder)
+    return model
+
+
+def transformers_logits(model, tokens=TOKENS):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].float().numpy()
