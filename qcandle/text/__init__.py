@@ -1,0 +1,1 @@
+"""Tokenizers, their export from checkpoints, and chat templates."""

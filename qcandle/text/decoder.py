@@ -1,0 +1,53 @@
+"""Token ids to text."""
+
+import codecs
+import operator
+import re
+
+from qcandle.errors import QcandleError
+from qcandle.text import alphabet
+from qcandle.text.vocabulary import Kind, Prefix, Vocabulary
+
+_CONTROL = (Kind.CONTROL, Kind.UNKNOWN)
+_PREFIX_AFTER = {Prefix.ALWAYS: (*_CONTROL, Kind.USER_DEFINED), Prefix.CONTROL: _CONTROL}
+
+
+def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
+    if not hasattr(id, "__index__") or not 0 <= operator.index(id) < len(vocabulary.tokens):
+        raise QcandleError(
+            f"The token id {id} is out of range: ids are integers from 0 to {len(vocabulary.tokens) - 1}."
+        )
+    token, kind = vocabulary.tokens[id], int(vocabulary.kinds[id])
+    if kind == Kind.UNUSED or (kind in _CONTROL and not special):
+        return b""
+    if kind == Kind.NORMAL and vocabulary.byte_level:
+        return alphabet.unspell(token)
+    if kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    if kind not in _CONTROL and not vocabulary.byte_level:
+        token = token.replace(alphabet.SPACE, " ")
+    return token.encode(errors="surrogateescape")
+
+
+class Decoder:
+    """Decodes one token at a time, and holds back nothing but the bytes of an unfinished character."""
+
+    def __init__(self, vocabulary: Vocabulary, special: bool) -> None:
+        self._vocabulary, self._special = vocabulary, special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._prefixed = vocabulary.prefix != Prefix.NEVER  # a space that comes next was added by `encode`
+
+    def feed(self, id: int) -> str:
+        """The text that this token completes."""
+        vocabulary = self._vocabulary
+        data = token_bytes(vocabulary, id, self._special)
+        if not data:
+            return ""
+        if self._prefixed and (vocabulary.kinds[id] != Kind.USER_DEFINED or vocabulary.prefix == Prefix.CONTROL):
+            data = data.removeprefix(b" ")
+        self._prefixed = vocabulary.kinds[id] in _PREFIX_AFTER.get(vocabulary.prefix, ())
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """Ends the text: an unfinished character becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)

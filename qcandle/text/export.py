@@ -1,0 +1,171 @@
+"""A checkpoint's tokenizer, chat templates and end tokens, as GGUF metadata."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcandle.errors import QcandleError
+from qcandle.loaders.json_file import read_json
+from qcandle.loaders.model_file import Metadata
+from qcandle.report import log
+from qcandle.text.alphabet import SPACE
+from qcandle.text.source import Source, Token
+from qcandle.text.template_files import checkpoint_templates, read_text
+from qcandle.text.tokenizer_json import read_spec, spec_of_parts
+from qcandle.text.tokenizer_model import read_model
+from qcandle.text.vocabulary import END_NAMES, GGML, OURS, Kind
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # the first one present is read
+_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # GGUF's names to transformers'
+MAX_TOKENS = 1 << 22
+
+
+def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> Metadata:
+    """`path` is a checkpoint's folder, or a tokenizer file in one. The vocabulary is padded to the embedding's `rows`."""
+    file = _tokenizer_file(Path(path))
+    folder = file.parent
+    config = _optional(folder / "special_tokens_map.json")
+    config |= {key: value for key, value in _optional(folder / "tokenizer_config.json").items() if value is not None}
+    source = _read(file, config)
+    with _reading(folder / "tokenizer_config.json"):
+        _add_configured_tokens(source, folder, config, replace=file.suffix != ".json")
+        tokens = _rows(source, rows, file)
+        roles = _role_keys(source, tokens, folder, config, bos_by_default=file.suffix != ".json")
+        templates = checkpoint_templates(folder, config)
+
+    metadata = source.metadata | roles | templates
+    sentencepiece = metadata[GGML + "model"] == "llama"
+    # llama.cpp looks for user-defined tokens before it replaces the spaces of a text.
+    spaced = [t.text.replace(SPACE, " ") if sentencepiece and t.kind == Kind.USER_DEFINED else t.text for t in tokens]
+    metadata[GGML + "tokens"] = _distinct(spaced)
+    metadata[GGML + "token_type"] = np.array([token.kind for token in tokens], np.int32)
+    if sentencepiece:
+        metadata[GGML + "scores"] = np.array([token.score for token in tokens], np.float32)
+    for side in ("lstrip", "rstrip"):
+        if ids := [id for id, token in enumerate(tokens) if getattr(token, side)]:
+            metadata[f"{OURS}{side}_token_ids"] = np.array(ids, np.int32)
+    metadata[OURS + "version"] = np.uint32(1)
+    return metadata
+
+
+def _tokenizer_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise QcandleError(f"{path} does not exist. Check the path.")
+    for name in _FILES:
+        if (path / name).is_file():
+            return path / name
+    raise QcandleError(
+        f"{path} has no tokenizer. Copy the model's tokenizer.json or tokenizer.model there, or pass --tokenizer."
+    )
+
+
+def _optional(path: Path) -> dict:
+    return read_json(path) if path.is_file() else {}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """These files have no schema, so anything may be missing or of the wrong type."""
+    try:
+        yield
+    except OSError as error:
+        raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as error:
+        cause = f"missing or unknown entry {error}" if isinstance(error, KeyError) else error
+        raise QcandleError(f"{path} is not a valid tokenizer file ({cause}). Download it again.") from None
+
+
+def _read(file: Path, config: dict) -> Source:
+    with _reading(file):
+        if file.name == "vocab.json":
+            return read_spec(spec_of_parts(read_json(file), read_text(file.with_name("merges.txt")), config), file)
+        if file.suffix == ".json":
+            return read_spec(read_json(file), file)
+        data = file.read_bytes()
+        if data.startswith(b"version https://git-lfs"):
+            raise QcandleError(f"{file} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")
+        if data.startswith(b"IQ== 0"):
+            raise QcandleError(f"{file} is a tiktoken file, which lacks the control tokens. Use the tokenizer.json.")
+        return read_model(data, file)
+
+
+def _add_configured_tokens(source: Source, folder: Path, config: dict, replace: bool) -> None:
+    """tokenizer.json has the last word on its own ids, whereas fine-tunes rename the spare ones of tokenizer.model."""
+    entries = {id: {"content": text} for text, id in _optional(folder / "added_tokens.json").items()}
+    entries |= {int(id): entry for id, entry in config.get("added_tokens_decoder", {}).items()}
+    for id, entry in entries.items():
+        if replace or id not in source.tokens:
+            source.add(id, entry)
+    listed = [config.get(f"{name}_token") for name in _ROLES.values()] + [*config.get("additional_special_tokens", [])]
+    special = {text for text in map(_content, listed) if text and len(text) > 2}
+    for token in source.tokens.values():
+        if token.text in special and token.kind != Kind.UNKNOWN:
+            token.kind = Kind.CONTROL
+
+
+def _content(token: Any) -> str | None:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _rows(source: Source, rows: int | None, file: Path) -> list[Token]:
+    count = max(source.tokens) + 1
+    if count - 1 == rows and source.tokens[rows].text == "<image_soft_token>":
+        count = rows  # Gemma 3's text-only models share the tokenizer of those that see
+    if rows is not None and count > rows:
+        raise QcandleError(
+            f"{file} has {count} tokens but the model's embedding has only {rows} rows. "
+            "Use the tokenizer that the model was trained with, or resize the embedding."
+        )
+    if max(count, rows or 0) > MAX_TOKENS or min(source.tokens) < 0:
+        raise QcandleError(f"{file} needs token ids outside 0 to {MAX_TOKENS}. Download the model again.")
+    return [source.tokens.get(id) or Token(f"[PAD{id}]", Kind.UNUSED, -1e9) for id in range(rows or count)]
+
+
+def _distinct(texts: list[str]) -> list[str]:
+    """llama.cpp aborts on a repeated token, so all but the last get a number."""
+    last = {text: id for id, text in enumerate(texts)}
+    return [text if last[text] == id else f"{text}[{id}]" for id, text in enumerate(texts)]
+
+
+def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, bos_by_default: bool) -> Metadata:
+    """BOS, the end tokens and their like. A checkpoint names them in up to five files."""
+    model = _optional(folder / "config.json")
+    configs = [_optional(folder / "generation_config.json"), model, model.get("text_config") or {}]
+    by_text = {token.text: id for id, token in enumerate(tokens)}
+    found: dict[str, list[int]] = {}
+    for role, name in _ROLES.items():
+        own = [source.roles.get(role)]
+        candidates = [*(own if source.adds.get(role) else []), by_text.get(_content(config.get(f"{name}_token")) or "")]
+        numbered = [id for other in configs for id in _as_list(other.get(f"{name}_token_id"))]
+        numbered = [id for id in numbered if isinstance(id, int) and 0 <= id < len(tokens)]
+        # Model configs often keep a default of 1 or 2 that is an ordinary token in their vocabulary.
+        trusted = _as_list(configs[0].get("eos_token_id")) if role == "eos" else []
+        candidates += [id for id in numbered if tokens[id].kind != Kind.NORMAL or id in trusted] + own
+        found[role] = [id for id in dict.fromkeys(candidates) if id is not None and 0 <= id < len(tokens)]
+
+    keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(ids[0]) for role, ids in found.items() if ids}
+    keys[GGML + "add_bos_token"] = bool(
+        found["bos"] and (source.adds.get("bos") or config.get("add_bos_token", bos_by_default))
+    )
+    keys[GGML + "add_eos_token"] = bool(found["eos"] and (source.adds.get("eos") or config.get("add_eos_token")))
+    if found["eos"]:
+        keys[OURS + "end_token_ids"] = np.array(found["eos"], np.int32)
+    # llama.cpp stops on the names that it knows, and has two keys for more.
+    more = sorted(found["eos"][1:], key=lambda id: tokens[id].text in END_NAMES)
+    keys |= {f"{GGML}{name}_token_id": np.uint32(id) for name, id in zip(("eot", "eom"), more, strict=False)}
+    if missed := [tokens[id].text for id in more[2:] if tokens[id].text not in END_NAMES]:
+        log.warning(
+            "GGUF has keys for three end tokens: qcandle also stops on %s, other tools may not.", ", ".join(missed)
+        )
+    return keys
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

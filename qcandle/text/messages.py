@@ -1,0 +1,69 @@
+"""OpenAI-style messages, checked and put in the form that a chat template expects."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qcandle.errors import QcandleError
+
+Message = Mapping[str, Any]
+
+
+def prepare(messages: Sequence[Message], source: str) -> list[dict[str, Any]]:
+    """Copies of `messages` for the template `source`."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise QcandleError('A chat needs a list of messages, such as [{"role": "user", "content": "Hello"}].')
+    return [_prepare(message, f"Message {number}", source) for number, message in enumerate(messages, 1)]
+
+
+def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
+    # Some templates build a control token from the role, so it has to be a plain word.
+    if not isinstance(message, Mapping) or not re.fullmatch(r"[\w-]+", str(message.get("role") or "")):
+        raise QcandleError(f"{name} needs a role, such as system, user, assistant or tool.")
+    # Clients send every unused field as null, and templates test whether a field is there.
+    result = {key: value for key, value in message.items() if value is not None and value != []}
+    if result["role"] == "developer" and "developer" not in source:
+        result["role"] = "system"
+    if "tool_calls" in result:
+        if not isinstance(result["tool_calls"], list | tuple):
+            raise QcandleError(f"{name}: tool_calls must be a list.")
+        result["tool_calls"] = [_tool_call(call, name) for call in result["tool_calls"]]
+    if message.get("content") is not None:
+        result["content"] = _text(message["content"], name)
+    elif result["role"] != "assistant":
+        raise QcandleError(f"{name} has no content. Give it a string.")
+    else:  # a template that does not test for none would print it or fail on it
+        tested = "tool_calls" in result and re.search(r"content['\"]?\]? is (not )?none", source)
+        result["content"] = None if tested else ""
+    return result
+
+
+def _text(content: Any, name: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise QcandleError(
+            f"{name}: the content must be a string or a list of text parts, not {type(content).__name__}."
+        )
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise QcandleError(
+                f'{name} has a part of type {kind}. Send only parts like {{"type": "text", "text": "Hi"}}.'
+            )
+    return "".join(part["text"] for part in content)
+
+
+def _tool_call(call: Any, name: str) -> dict[str, Any]:
+    """OpenAI sends the arguments as JSON text, and templates expect the object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise QcandleError(f'{name}: each tool call needs {{"function": {{"name": ..., "arguments": ...}}}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    function = {**function, "arguments": arguments}
+    return {**call, "function": function} if "function" in call else function

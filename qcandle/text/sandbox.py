@@ -1,0 +1,66 @@
+"""Jinja as transformers sets it up for chat templates. Importing this module imports jinja2."""
+
+import functools
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qcandle.errors import QcandleError
+from qcandle.text.template_files import FLAG
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks what a model is trained on. Here it only renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise QcandleError(
+        f"The chat template refuses these messages: {str(message).rstrip('.')}. Change them, or pass {FLAG}."
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals |= {
+        "raise_exception": _raise_exception,
+        "strftime_now": lambda format: datetime.now().strftime(format),
+    }
+    return environment.from_string(source)
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    try:
+        return _compile(source).render(variables)
+    except QcandleError:
+        raise
+    except jinja2.TemplateSyntaxError as error:
+        raise QcandleError(
+            f"The chat template is broken at line {error.lineno}: {error.message} Pass {FLAG}."
+        ) from None
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise QcandleError(
+            f"The chat template failed on these messages ({type(error).__name__}: {error}). Check them, or pass {FLAG}."
+        ) from None

@@ -1,0 +1,88 @@
+"""Messages to a prompt."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qcandle.errors import QcandleError
+from qcandle.loaders.model_file import Metadata
+from qcandle.text import template_files
+from qcandle.text.masking import Masker
+from qcandle.text.messages import Message, prepare
+from qcandle.text.tokenizer import Tokenizer
+
+Tools = Sequence[Mapping[str, Any]] | None
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+class ChatTemplate:
+    """`template` is a built-in name or a file, and by default the model's own. `arguments` are its extra variables.
+
+    A model whose own template is missing or broken raises nothing until a prompt is rendered.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        metadata: Metadata,
+        template: str | os.PathLike[str] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name in _RESERVED:
+            if name in (arguments or {}):
+                raise QcandleError(f"The template argument '{name}' is set by the chat itself. Leave it out.")
+        self._tokenizer = tokenizer
+        self._templates = template_files.choose(metadata, template)
+        vocabulary = tokenizer._vocabulary
+        ids = {
+            "bos": vocabulary.bos_id,
+            "eos": vocabulary.eos_id,
+            "unk": vocabulary.unknown_id,
+            "pad": vocabulary.pad_id,
+        }
+        self._variables: dict[str, Any] = {"documents": None}
+        self._variables |= {
+            f"{name}_token": "" if id is None else tokenizer.decode([id], special=True) for name, id in ids.items()
+        }
+        self._variables |= arguments or {}
+        self._masker = Masker(vocabulary.control)
+
+    @property
+    def source(self) -> str:
+        """The Jinja text. Of a model with a second template for tools, that one."""
+        return self._source(with_tools=True)
+
+    def render(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = True) -> str:
+        """The prompt as transformers renders it. Tokenize with `encode`, which keeps messages from forging turns."""
+        return self._render(messages, tools, add_generation_prompt, masked=False)
+
+    def encode(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = True) -> list[int]:
+        """The prompt's ids. Control tokens inside messages and tools stay text, and at most one BOS leads."""
+        text = self._render(messages, tools, add_generation_prompt, masked=True)
+        ids = self._tokenizer._encode(text, parse_special=True, unmask=self._masker.unmask)
+        bos = self._tokenizer.bos_id
+        if bos is not None and self._tokenizer._vocabulary.add_bos:
+            ids.insert(0, bos)
+        while ids[:2] == [bos, bos]:
+            del ids[0]
+        return ids
+
+    def _source(self, with_tools: bool) -> str:
+        source = (with_tools and self._templates.get("tool_use")) or self._templates.get("default")
+        if not source:
+            named = f" It has templates named {', '.join(self._templates)}." if self._templates else ""
+            raise QcandleError(f"This model has no chat template. Pass {template_files.FLAG}.{named}")
+        return source
+
+    def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool, masked: bool) -> str:
+        from qcandle.text import sandbox
+
+        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+            raise QcandleError('Tools must be a list like [{"type": "function", "function": {"name": ...}}].')
+        source = self._source(with_tools=bool(tools))
+        chat = {"messages": prepare(messages, source), "tools": tools or None}
+        try:
+            chat = self._masker.mask(chat) if masked else chat
+        except RecursionError:
+            raise QcandleError("The messages or tools are nested too deeply. Simplify them.") from None
+        return sandbox.render(source, self._variables | chat | {"add_generation_prompt": add_generation_prompt})

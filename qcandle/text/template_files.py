@@ -1,0 +1,81 @@
+"""Where chat templates come from: a checkpoint, the model file, the built-in ones, or a file of the user's."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+from qcandle.errors import QcandleError
+from qcandle.loaders.json_file import read_json
+from qcandle.loaders.model_file import Metadata
+
+KEY = "tokenizer.chat_template"
+BUILT_IN = ("llama2", "llama3", "chatml", "mistral", "gemma")
+FLAG = f"--chat-template with one of {', '.join(BUILT_IN)} or a Jinja file"
+
+Templates = dict[str, str]  # sources by name; "default" and "tool_use" are chosen automatically
+
+
+def read_text(path: Path) -> str:
+    """A text file as any editor saves it, with line feeds."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise QcandleError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return re.sub("\r\n?", "\n", text)
+
+
+def checkpoint_templates(folder: Path, config: dict) -> Metadata:
+    """The keys for a checkpoint's templates. As in transformers, Jinja files win over tokenizer_config.json."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files["default"] = folder / "chat_template.jinja"
+    templates = {name: read_text(path) for name, path in files.items() if path.is_file()} or _of_config(config)
+    if not templates and (folder / "chat_template.json").is_file():  # a multimodal checkpoint's processor
+        templates = _of_config(read_json(folder / "chat_template.json"))
+    named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in templates.items() if name != "default"}
+    metadata: Metadata = {f"{KEY}.{name}": source for name, source in named.items()}
+    if named:
+        metadata[KEY + "s"] = list(named)
+    if "default" in templates:
+        metadata[KEY] = templates["default"]
+    return metadata
+
+
+def _of_config(config: dict) -> Templates:
+    found = config.get("chat_template") or {}
+    if isinstance(found, list):
+        found = {str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)} or found
+    templates = found if isinstance(found, dict) else {"default": found}
+    if not all(isinstance(source, str) for source in templates.values()):
+        raise QcandleError("The JSON file's chat_template is neither a string nor a list of named templates. Fix it.")
+    return templates
+
+
+def choose(metadata: Metadata, choice: str | os.PathLike[str] | None) -> Templates:
+    """The templates that `--chat-template` selects; without it, those of the model file."""
+    own = {
+        key.removeprefix(KEY + ".") if key != KEY else "default": source
+        for key, source in metadata.items()
+        if (key == KEY or key.startswith(KEY + ".")) and isinstance(source, str) and source.strip()
+    }
+    if choice is None:
+        if own.get("default") in BUILT_IN:  # llama.cpp accepts a name in place of the source
+            return choose({}, own["default"])
+        return own
+    if isinstance(choice, str) and choice in own:
+        return {"default": own[choice]}
+    if isinstance(choice, str) and choice.lower() in BUILT_IN:
+        return {"default": read_text(Path(__file__).with_name("templates") / f"{choice.lower()}.jinja")}
+    path = Path(os.path.expanduser(choice))
+    if not os.path.exists(path):
+        others = f" This model also has: {', '.join(own)}." if own.keys() - {"default"} else ""
+        raise QcandleError(f"The chat template '{choice}' is neither built in nor a file. Pass {FLAG}.{others}")
+    templates = _of_config(read_json(path)) if path.suffix.lower() == ".json" else {"default": read_text(path)}
+    if "messages" not in templates.get("default", ""):
+        raise QcandleError(f"{path} holds no chat template that uses `messages`. Pass {FLAG}.")
+    return templates

@@ -1,0 +1,90 @@
+"""Text to token ids and back, as a model file's metadata describes."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from qcandle.errors import QcandleError
+from qcandle.loaders.model_file import Metadata
+from qcandle.text.added import AddedTokens
+from qcandle.text.alphabet import SPACE
+from qcandle.text.bpe import Bpe, EmbeddedBpe
+from qcandle.text.charsmap import Charsmap
+from qcandle.text.decoder import Decoder, token_bytes
+from qcandle.text.vocabulary import Prefix, Vocabulary
+
+
+class Tokenizer:
+    """Byte-level BPE or SentencePiece. Threads may share one."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self.bos_id: int | None = vocabulary.bos_id
+        self.eos_id: int | None = vocabulary.eos_id
+        self.end_ids: frozenset[int] = vocabulary.end_ids  # each of them ends generation
+        self.control_ids: frozenset[int] = frozenset(vocabulary.control.values())
+
+        user_defined = {} if vocabulary.embedded else vocabulary.user_defined
+        if not vocabulary.byte_level:  # files spell their spaces either way
+            user_defined = {token.replace(SPACE, " "): id for token, id in user_defined.items()}
+        self._control = AddedTokens(vocabulary.control, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
+        self._user_defined = AddedTokens(user_defined, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
+        self._charsmap = Charsmap(vocabulary.charsmap) if vocabulary.charsmap else None
+        self._bpe = EmbeddedBpe(vocabulary) if vocabulary.embedded else Bpe(vocabulary)
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and EOS where the model uses them; `parse_special` recognizes control tokens."""
+        if not isinstance(text, str):
+            raise QcandleError(f"Only a str can be tokenized, not {type(text).__name__}.")
+        ids = self._encode(text, parse_special)
+        if add_special and self._vocabulary.add_bos and self.bos_id is not None:
+            ids.insert(0, self.bos_id)
+        if add_special and self._vocabulary.add_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`, with control tokens only if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        decoder = self.decoder(special=special)
+        return "".join(map(decoder.feed, ids)) + decoder.flush()
+
+    def decoder(self, after: Iterable[int] = (), special: bool = False) -> Decoder:
+        """An incremental `decode`. Give it the prompt as `after` if its text is to be appended to the prompt's."""
+        decoder = Decoder(self._vocabulary, special)
+        for id in after:
+            decoder.feed(id)
+        return decoder
+
+    def token_bytes(self, id: int, special: bool = False) -> bytes:
+        """What one token adds to a text: nothing for padding, nor for a control token unless `special`."""
+        return token_bytes(self._vocabulary, id, special)
+
+    def _encode(self, text: str, parse_special: bool, unmask: Callable[[str], str] = str) -> list[int]:
+        """`unmask` rewrites the text between control tokens, too late for it to become one."""
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # undecodable input, which has no UTF-8
+        pieces: list[str | int] = []
+        for run in self._control.split(text) if parse_special else filter(None, [text]):
+            pieces += self._pieces(unmask(run), first=not pieces) if isinstance(run, str) else [run]
+        texts = [piece for piece in pieces if isinstance(piece, str)]
+        encoded = iter(self._bpe.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
+        return [id for piece in pieces for id in (next(encoded) if isinstance(piece, str) else [piece])]
+
+    def _pieces(self, run: str, first: bool) -> Iterator[str | int]:
+        """Cuts the text between two control tokens into user-defined tokens and the texts for BPE."""
+        vocabulary = self._vocabulary
+        prefix = Prefix.NEVER if vocabulary.embedded else vocabulary.prefix
+        if self._charsmap:
+            run = self._charsmap.normalize(run)
+        if vocabulary.squeeze_spaces:
+            run = re.sub(" +", " ", run).lstrip(" ").rstrip(" " + SPACE)
+        if not vocabulary.byte_level and not vocabulary.embedded:
+            run = run.replace(SPACE, " ")
+        if prefix == Prefix.CONTROL and run:
+            run = " " + run
+        for index, piece in enumerate(self._user_defined.split(run)):
+            wanted = prefix == Prefix.MISSING or (prefix == Prefix.FIRST and first and index == 0)
+            if isinstance(piece, str) and (prefix == Prefix.ALWAYS or (wanted and piece[0] != " ")):
+                piece = " " + piece
+            yield piece
