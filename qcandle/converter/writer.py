@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,17 @@ SLAB = 1 << 19  # values per task: small enough to stay in a core's cache while 
 
 _KINDS = {dtype: kind for kind, dtype in gguf.NUMBERS.items()}
 
-Part = tuple[Path, bytes, list[Tensor]]  # a file to write, its header and its tensors
+
+class Part(NamedTuple):
+    """One file to write."""
+
+    path: Path
+    header: bytes
+    tensors: list[Tensor]
+
+
+class WriteError(QcandleError):
+    """The disk is full or read-only."""
 
 
 def _string(text: str) -> bytes:
@@ -82,13 +92,13 @@ def lay_out(path: Path, metadata: Metadata, tensors: dict[str, Tensor], split_si
         groups[-1][name] = tensor
         used += _padded(tensor.nbytes)
     if len(groups) == 1:
-        return [(path, _header(metadata, tensors), list(tensors.values()))]
+        return [Part(path, _header(metadata, tensors), list(tensors.values()))]
     parts = []
     for index, group in enumerate(groups):
         numbers = np.uint16(index), np.uint16(len(groups)), np.int32(len(tensors))
         keys = ({} if index else metadata) | dict(zip(gguf.SPLIT_KEYS, numbers, strict=True))
         name = gguf.part_name(path.name.removesuffix(".gguf"), index, len(groups))
-        parts.append((path.with_name(name), _header(keys, group), list(group.values())))
+        parts.append(Part(path.with_name(name), _header(keys, group), list(group.values())))
     return parts
 
 
@@ -133,11 +143,11 @@ def _staged(paths: list[Path]) -> Iterator[list[Path]]:
 
 
 def write_parts(parts: list[Part], threads: int | None = None) -> None:
-    paths, size = [path for path, _, _ in parts], total_size(parts)
+    paths, size = [part.path for part in parts], total_size(parts)
     try:
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(paths[0].parent).free):
-            raise QcandleError(
+            raise WriteError(
                 f"{paths[0]} needs {report.size(size)}, but its disk has {report.size(free)} free. "
                 "Make room, or write it elsewhere."
             )
@@ -149,7 +159,7 @@ def write_parts(parts: list[Part], threads: int | None = None) -> None:
                     file.flush()
                     os.fsync(file.fileno())
     except OSError as error:
-        raise QcandleError(f"Cannot write {paths[0]}: {error.strerror}. Make room, or write it elsewhere.") from None
+        raise WriteError(f"Cannot write {paths[0]}: {error.strerror}. Make room, or write it elsewhere.") from None
 
 
 def write_gguf(path: str | os.PathLike[str], metadata: Metadata, tensors: dict[str, Tensor]) -> None:

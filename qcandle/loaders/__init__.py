@@ -1,1 +1,47 @@
 """Readers for GGUF, GGML, llama2.c and safetensors files, and the Hub."""
+
+import os
+
+from qcandle.errors import QcandleError
+from qcandle.loaders import gguf
+from qcandle.loaders.binary import Reader
+from qcandle.loaders.model_file import ModelFile
+from qcandle.report import log
+
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or a pickled PyTorch checkpoint, which is never opened",
+    b"\x80\x02": "a pickled PyTorch checkpoint, which is never opened",
+    b"\x1f\x8b": "a gzip archive",
+    b"algg": "a GGML LoRA adapter, not a whole model",
+    b"MZqFpD": "a llamafile, from which `unzip` can take the GGUF",
+    b"\0\0\0\0\0\0\0\0": "filled with zeros at its start, as an unfinished download is",
+}
+
+
+def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFile:
+    """A GGUF, GGML or llama2.c file, told apart by content.
+
+    `settings` are `context`, `norm_eps` and `rope_base`, for the older kinds that do not store them.
+    """
+    file = Reader(path)
+    start = file.data[:16]
+    if start.startswith(gguf.MAGIC):
+        ignore_settings(file.path, settings)
+        return gguf.read_gguf(path)
+
+    from qcandle.loaders import ggml, llama2c
+
+    if start[:4] in ggml.CONTAINERS:
+        return ggml.read_ggml(file, settings)
+    if llama2c.recognizes(file):
+        return llama2c.read_llama2c(file, settings)
+    kinds = (kind for magic, kind in _FOREIGN.items() if start.startswith(magic))
+    raise QcandleError(
+        f"{file.path} is {next(kinds, f'not a model file (it starts with {start!r})')}. "
+        "Give a GGUF, GGML or llama2.c file, or a folder of safetensors."
+    )
+
+
+def ignore_settings(name: str, settings: dict[str, float | None]) -> None:
+    if given := [key for key, value in settings.items() if value is not None]:
+        log.warning("Ignoring %s: %s stores its own. Only GGML and llama2.c files need it.", ", ".join(given), name)

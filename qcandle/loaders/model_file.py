@@ -1,5 +1,6 @@
 """What every loader yields."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,3 +17,8 @@ class ModelFile:
     name: str  # the path or repository, for messages
     metadata: Metadata
     tensors: dict[str, Tensor]
+
+
+def bits_per_weight(tensors: Collection[Tensor]) -> float:
+    weights = sum(tensor.rows * tensor.columns for tensor in tensors if tensor.format.size)
+    return 8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1)

@@ -109,6 +109,17 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def read_stored(folder: Path) -> dict[str, Tensor]:
+    """The tensors of all shards, in their stored types."""
+    stored: dict[str, Tensor] = {}
+    for path in _shards(folder):
+        shard = read_shard(path)
+        if repeated := stored.keys() & shard.keys():
+            raise QcandleError(f"{path} repeats the tensor {min(repeated)!r}. Keep one checkpoint in each folder.")
+        stored |= shard
+    return stored
+
+
 def _decoded(tensor: Tensor) -> Tensor:
     """FP8 and F64 as F32. Any other tensor is returned as it is."""
     if tensor.format.name in _FP8:
@@ -149,12 +160,7 @@ def read_safetensors(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
     folder = Path(folder)
     config = folder / "config.json"
     settings = quantization(read_json(config), str(folder)) if config.exists() else {}
-    stored: dict[str, Tensor] = {}
-    for path in _shards(folder):
-        shard = read_shard(path)
-        if repeated := stored.keys() & shard.keys():
-            raise QcandleError(f"{path} repeats the tensor {min(repeated)!r}. Keep one checkpoint in each folder.")
-        stored |= shard
+    stored = read_stored(folder)
     tensors = {name: _decoded(tensor) for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
     for name, tensor in stored.items():
         if name.endswith((".qweight", ".weight_packed")) or (

@@ -1,0 +1,57 @@
+"""`qcandle cache`."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from qcandle import cache
+from qcandle.cli.listing import table
+from qcandle.errors import QcandleError
+from qcandle.report import log, size
+
+# QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
+_MODEL = re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.[\d-]+\.partial)?")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "remove", "clear"), default="list", help="default: list")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="what to remove: names as listed, or their beginnings")
+
+
+def _contents() -> dict[str, list[Path]]:
+    """Each converted model by itself, and each other kind of entry together."""
+    contents: dict[str, list[Path]] = {}
+    for path in sorted(cache.folder().glob("*/*")):
+        is_model = path.parent.name == "models"
+        if path.is_file() and (_MODEL if is_model else _ENTRY).fullmatch(path.name):
+            contents.setdefault(f"models/{path.name}" if is_model else path.parent.name, []).append(path)
+    return contents
+
+
+def _size(paths: list[Path]) -> str:
+    return size(sum(map(os.path.getsize, paths)))
+
+
+def run(args: argparse.Namespace) -> None:
+    contents = _contents()
+    if bool(args.names) != (args.action == "remove") or "" in args.names:
+        raise QcandleError("Use `qcandle cache remove NAME...` for some entries, or `qcandle cache clear` for all.")
+    if args.action == "list":
+        if contents:
+            print(table([(name, _size(paths)) for name, paths in contents.items()]))
+        log.info("%s in %s", _size([path for paths in contents.values() for path in paths]), cache.folder())
+        return
+    chosen: dict[str, list[Path]] = {}
+    for wanted in args.names or [""]:
+        starts = (wanted.lower(), f"models/{wanted.lower()}")
+        matches = {name: paths for name, paths in contents.items() if name.lower().startswith(starts)}
+        if wanted and not matches:
+            raise QcandleError(f"Nothing in the cache is named {wanted!r}. `qcandle cache` lists what there is.")
+        chosen |= matches
+    for name, paths in chosen.items():
+        freed = _size(paths)
+        for path in paths:
+            path.unlink(missing_ok=True)
+        print(f"Removed {name} ({freed})")

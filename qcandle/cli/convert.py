@@ -1,0 +1,75 @@
+"""`qcandle convert`."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+from qcandle.cli.listing import table
+from qcandle.converter.mixes import MIXES
+from qcandle.report import size
+
+if TYPE_CHECKING:
+    from qcandle.converter.conversion import Conversion
+
+
+def byte_count(text: str) -> int:
+    """`2GB`, `2g`, `1.5 GiB` or `500000`."""
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def tensor_type(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE, such as ffn_down=Q6_K")
+    return pattern, name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a GGUF, GGML or llama2.c file, a folder of safetensors, or owner/repo")
+    add("-q", "--quant", help=f"{', '.join(MIXES)} (default: Q4_K_M)")
+    add("-o", "--output", metavar="OUT", help="a file or a folder (default: ./NAME-QUANT.gguf)")
+    add("--force", action="store_true", help="replace the output if it exists")
+    add("--tensor-type", type=tensor_type, action="append", default=[], metavar="REGEX=TYPE",
+        help="the type of the matrices whose names contain REGEX; repeatable, and the first match decides")  # fmt: skip
+    add("--split-size", type=byte_count, metavar="SIZE", help="write parts of this size, such as 2GB")
+    add("--dry-run", action="store_true", help="print each tensor's type and the size, and write nothing")
+    add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
+    add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    add = parser.add_argument_group("what GGML and llama2.c files do not store").add_argument
+    add("-c", "--context", type=int, metavar="N", help="the context that the model was trained with")
+    add("--norm-eps", type=float, metavar="X", help="1e-6 for Llama 1, 1e-5 for Llama 2")
+    add("--rope-base", type=float, metavar="X", help="default: 10000; 1e6 for Code Llama")
+
+
+def run(args: argparse.Namespace) -> None:
+    from qcandle.converter.conversion import Conversion
+
+    settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
+    conversion = Conversion.prepare(args.source, args.quant, dict(args.tensor_type), args.tokenizer, **settings)
+    finish(conversion, args.output, args.dry_run, args.split_size, args.threads, args.force)
+
+
+def finish(
+    conversion: "Conversion",
+    output: str | None,
+    dry_run: bool = False,
+    split_size: int | None = None,
+    threads: int | None = None,
+    overwrite: bool = True,
+) -> None:
+    """Writes the file and prints its path, or prints the plan."""
+    from qcandle.converter.conversion import summary
+
+    parts = conversion.lay_out(output, split_size)
+    if dry_run:
+        rows = [
+            (name, list(new.shape), conversion.source.tensors[name].format, new.format, size(new.nbytes))
+            for name, new in conversion.result().tensors.items()
+        ]
+        print(table([("tensor", "shape", "from", "to", "size"), *rows]), f"Would write {summary(parts)}", sep="\n")
+    else:
+        print(conversion.write(parts, threads, overwrite))

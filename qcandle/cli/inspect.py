@@ -1,0 +1,152 @@
+"""`qcandle inspect`."""
+
+import argparse
+import difflib
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from qcandle import loaders, models
+from qcandle.cli.listing import printable, table
+from qcandle.converter.checkpoint import from_checkpoint
+from qcandle.errors import QcandleError
+from qcandle.loaders.locate import locate
+from qcandle.loaders.model_file import ModelFile, bits_per_weight
+from qcandle.loaders.safetensors import read_safetensors, read_stored
+from qcandle.quant.formats import running_form
+from qcandle.quant.tensor import Tensor
+from qcandle.report import size
+
+SHOWN = 6  # values of an array, and rows and columns of a tensor
+
+Facts = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
+    parser.add_argument("--tensor", metavar="NAME", help="show this tensor's statistics and first values")
+    parser.add_argument("--json", action="store_true", help="print JSON, with arrays and strings in full")
+
+
+def run(args: argparse.Namespace) -> None:
+    path, _ = locate(args.file)
+    file = ModelFile(args.file, {}, read_stored(path)) if path.is_dir() else loaders.open_file(path)
+    if args.tensor is not None:
+        if path.is_dir() and any(tensor.format.name.startswith(("F8", "F64")) for tensor in file.tensors.values()):
+            file.tensors |= read_safetensors(path)
+        facts = _statistics(file, args.tensor)
+    else:
+        try:
+            memory, problem = _memory(from_checkpoint(path) if path.is_dir() else file), None
+        except QcandleError as error:
+            memory, problem = None, str(error)
+        facts = _overview(file) | {"memory": memory, "problem": problem}
+    show = _show_overview if args.tensor is None else _show_statistics
+    print(json.dumps(_plain(facts), indent=2) if args.json else show(facts))
+
+
+def _plain(value: Any) -> Any:
+    """In JSON's types, which have no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _entry(name: str, tensor: Tensor) -> Facts:
+    known = tensor.format.size > 0
+    return {"name": name, "type": tensor.format.name, "shape": tensor.shape, "bytes": tensor.nbytes if known else None}
+
+
+def _totals(tensors: list[Tensor]) -> Facts:
+    return {
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+        "bits_per_weight": bits_per_weight(tensors),
+    }
+
+
+def _overview(file: ModelFile) -> Facts:
+    by_type: dict[str, list[Tensor]] = {}
+    for tensor in file.tensors.values():
+        by_type.setdefault(tensor.format.name, []).append(tensor)
+    return {
+        "file": file.name,
+        **_totals(list(file.tensors.values())),
+        "types": {name: {"tensors": len(tensors), **_totals(tensors)} for name, tensors in sorted(by_type.items())},
+        "metadata": file.metadata,
+        "tensors": [_entry(name, tensor) for name, tensor in file.tensors.items()],
+    }
+
+
+def _memory(file: ModelFile) -> Facts:
+    """Weights count as they are held once loaded, which for the widened types is more than in the file."""
+    program, context = models.build(file)
+    cache = program.bytes_per_token(context) - program.bytes_per_token(0)
+    return {"weights": sum(t.running_bytes for t in file.tensors.values()), "kv_cache": cache, "context": context}
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list | np.ndarray):
+        items = ", ".join(f"'{item[:20]}'" if isinstance(item, str) else _brief(item) for item in value[:SHOWN])
+        return f"[{items}]" if len(value) <= SHOWN else f"[{items}, ...] ({len(value):,} items)"
+    if isinstance(value, str) and len(value) > 70:
+        return f"{value[:70]}... ({len(value):,} characters)"
+    return f"{value:.7g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def _show_overview(facts: Facts) -> str:
+    def totals(of: Facts) -> str:
+        stored = f"{size(of['bytes'])}, {of['bits_per_weight']:.2f} bits per weight" if of["bytes"] else "size unknown"
+        return f"{of['parameters']:,} parameters" + f", {stored}" * bool(of["parameters"])
+
+    summary = [("file", facts["file"]), ("total", f"{len(facts['tensors'])} tensors, {totals(facts)}")]
+    summary += [(name, f"{of['tensors']} tensors, {totals(of)}") for name, of in facts["types"].items()]
+    if memory := facts["memory"]:
+        cache = f"{size(memory['kv_cache'])} for a full KV cache of {memory['context']:,} tokens"
+        summary.append(("memory", f"{size(memory['weights'])} for the weights, and up to {cache}"))
+    else:
+        summary.append(("cannot run", facts["problem"]))
+    metadata = [(key, _brief(value)) for key, value in facts["metadata"].items()]
+    tensors = [
+        (t["name"], t["type"], list(t["shape"]), size(t["bytes"]) if t["bytes"] else "?") for t in facts["tensors"]
+    ]
+    return "\n\n".join(table(rows) for rows in (metadata, tensors, summary) if rows)
+
+
+def _statistics(file: ModelFile, name: str) -> Facts:
+    """Of the finite values, a slab at a time."""
+    if name not in file.tensors:
+        close = ", ".join(map(printable, difflib.get_close_matches(name, file.tensors, cutoff=0.3)))
+        hint = f"The closest names are {close}." if close else "Leave out --tensor to list them."
+        raise QcandleError(f"{file.name} has no tensor {name!r}. {hint}")
+    tensor = file.tensors[name]
+    running_form(tensor.format)
+    slabs, zeros = [], 0
+    for start, stop in tensor.slabs():
+        values = tensor.floats(start, stop)
+        tensor.release(start, stop)
+        if (values := values[np.isfinite(values)].astype(float)).size:
+            slabs.append((values.size, values.min(), values.max(), values.mean(), values.var()))
+            zeros += values.size - int(np.count_nonzero(values))
+    facts = _entry(name, tensor)
+    if slabs:
+        counts, lows, highs, means, variances = np.transpose(slabs)
+        mean = np.average(means, weights=counts)
+        deviation = np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5
+        facts |= {"min": lows.min(), "max": highs.max(), "mean": mean, "std": deviation}
+    non_finite = math.prod(tensor.shape) - sum(slab[0] for slab in slabs)
+    return facts | {
+        "zeros": zeros,
+        "non_finite": non_finite,
+        "values": tensor.floats(0, min(SHOWN, tensor.rows))[:, :SHOWN],
+    }
+
+
+def _show_statistics(facts: Facts) -> str:
+    rows = [(key, _brief(list(value) if key == "shape" else value)) for key, value in facts.items() if key != "values"]
+    return table(rows) + "\n\n" + table([[f"{value: .6g}" for value in row] for row in facts["values"]])

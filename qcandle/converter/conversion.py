@@ -1,0 +1,114 @@
+"""One conversion in its three steps: plan a type per tensor, encode each tensor, write."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from qcandle import models, report
+from qcandle.converter import mixes, writer
+from qcandle.converter.encode import encode
+from qcandle.converter.plan import Plan, parse_overrides, plan_types
+from qcandle.converter.source import open_source, vet
+from qcandle.errors import QcandleError
+from qcandle.loaders import gguf
+from qcandle.loaders.locate import locate, model_name
+from qcandle.loaders.model_file import ModelFile, bits_per_weight
+from qcandle.report import log
+
+DEFAULT_MIX = "Q4_K_M"
+
+PathName = str | os.PathLike[str]
+
+
+@dataclass
+class Conversion:
+    """Its fields can be changed until it is written. A tensor of `source` that has its planned type is copied."""
+
+    path: Path
+    source: ModelFile
+    mix: str
+    plan: Plan
+    importance: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def prepare(
+        source: PathName,
+        quant: str | None = None,
+        tensor_types: Mapping[str, str] | None = None,
+        tokenizer: PathName | None = None,
+        *,
+        has_importance: bool = False,
+        pure: bool = False,
+        **settings: float | None,
+    ) -> "Conversion":
+        """Reads headers only. `settings` are those of `loaders.open_file`."""
+        mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
+        path, named = locate(source, converting=True, vet=vet)
+        mix = mix or mixes.mix_named(named or DEFAULT_MIX)
+        file = open_source(path, tokenizer, **settings)
+        architecture = str(file.metadata.get("general.architecture"))
+        if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
+            raise QcandleError(  # it may have matrices that must not be quantized
+                f"{file.name} has the architecture {architecture!r:.80}, which is not supported. It can be copied "
+                f"(-q COPY) or dequantized (-q F16). These can be quantized: {', '.join(models.ARCHITECTURES)}."
+            )
+        plan = plan_types(file, mix, overrides, has_importance, pure)
+        changes = {(tensor.format, plan[name]) for name, tensor in file.tensors.items()}
+        if twice := {old.name for old, new in changes if old != new and min(old.block, new.block) > 1}:
+            log.warning(
+                "%s is already quantized (%s): requantizing compounds the loss. Convert the original weights if you "
+                "can, or keep these with -q COPY.",
+                file.name,
+                ", ".join(sorted(twice)),
+            )
+        if "tokenizer.ggml.tokens" not in file.metadata:
+            log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
+        return Conversion(path, file, mix, plan)
+
+    def result(self) -> ModelFile:
+        """The converted model. Its rows are quantized whenever they are read."""
+        metadata = self.source.metadata | {"general.quantization_version": 2}
+        if self.mix != mixes.COPY:
+            metadata["general.file_type"] = mixes.FILE_TYPES[self.mix]
+        tensors = {
+            name: encode(name, tensor, self.plan[name], self.importance.get(name))
+            for name, tensor in self.source.tensors.items()
+        }
+        return ModelFile(self.source.name, metadata, tensors)
+
+    def lay_out(self, output: PathName | None, split_size: int | None = None) -> list[writer.Part]:
+        """With no `output`, or a folder, the file is named for the model and the mix."""
+        if split_size is not None and (not isinstance(split_size, int) or split_size < 1):
+            raise QcandleError(f"The split size is {split_size!r}. Give a positive number of bytes.")
+        name = os.path.expanduser(output or ".")
+        target = Path(name)
+        if os.path.isdir(name) or name.endswith(("/", os.sep)):
+            target /= f"{model_name(self.path)}-{self.mix}.gguf"
+        result = self.result()
+        return writer.lay_out(target, result.metadata, result.tensors, split_size)
+
+    def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
+        """The path of the file, or of its first part."""
+        if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
+            raise QcandleError(f"The number of threads is {threads!r}. Give 1 to 1024.")
+        folder = self.path.is_dir()
+        inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
+        for path in (part.path for part in parts if os.path.exists(part.path)):
+            if any(file.exists() and path.samefile(file) for file in (self.path, *inputs)):
+                raise QcandleError(f"The output {path} is the input. Choose another name with -o.")
+            if not path.is_file():
+                raise QcandleError(f"The output {path} is not a regular file. Choose another name with -o.")
+            if not overwrite:
+                raise QcandleError(f"{path} exists. Choose another name with -o, or replace it with --force.")
+        writer.write_parts(parts, threads)
+        log.info("Wrote %s", summary(parts))
+        return parts[0].path
+
+
+def summary(parts: list[writer.Part]) -> str:
+    bits = bits_per_weight([tensor for part in parts for tensor in part.tensors])
+    split = f" in {len(parts)} parts" if len(parts) > 1 else ""
+    return f"{parts[0].path}: {report.size(writer.total_size(parts))}{split}, {bits:.2f} bits per weight"

@@ -1,0 +1,49 @@
+"""A tensor in another type. Nothing is computed until its rows are read."""
+
+import numpy as np
+
+from qcandle.errors import QcandleError
+from qcandle.quant import formats
+from qcandle.quant.formats import F16, BlockFormat, FloatFormat, Format
+from qcandle.quant.tensor import Tensor
+
+
+def _finite(format: Format, data: np.ndarray) -> bool:
+    """Whether no float or block scale has the exponent of NaN and infinity. Other types pass unchecked."""
+    if isinstance(format, FloatFormat):
+        exponent = (1 << format.exponent_bits) - 1 << 8 * format.size - 1 - format.exponent_bits
+        return bool((np.ascontiguousarray(data).view(f"<u{format.size}") & exponent).max() < exponent)
+    if isinstance(format, BlockFormat) and format.d_kind == "f16":
+        blocks = data.reshape(-1, format.size)
+        return all(_finite(F16, blocks[:, at : at + 2]) for at in (format.d, format.m) if at is not None)
+    return True
+
+
+def encode(name: str, tensor: Tensor, format: Format, importance: np.ndarray | None = None) -> Tensor:
+    """A tensor that already has the type keeps its bytes. `importance` is [columns], or [experts, columns]."""
+
+    def copy(start: int, stop: int) -> np.ndarray:
+        if not _finite(format, data := tensor.read(start, stop)):
+            raise QcandleError(f"Tensor {name} holds NaN or infinity. The source is damaged: download it again.")
+        return data
+
+    if format == tensor.format:
+        return Tensor(format, tensor.shape, copy, tensor.release)
+
+    from qcandle.quant.quantizer import quantize_rows
+
+    target = formats.writable(format.name)
+    weights = [None] if importance is None else importance.reshape(-1, tensor.columns)
+    rows = tensor.rows // len(weights)  # per expert
+
+    def quantize(start: int, stop: int) -> np.ndarray:
+        expert = start // rows
+        end = min(stop, (expert + 1) * rows)
+        values = tensor.floats(start, end)
+        try:
+            data = quantize_rows(values, target, weights[expert])
+        except QcandleError as error:
+            raise QcandleError(f"Tensor {name}: {error}") from None
+        return data if end == stop else np.concatenate([data, quantize(end, stop)])
+
+    return Tensor(format, tensor.shape, quantize, tensor.release)

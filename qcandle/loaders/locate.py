@@ -1,0 +1,108 @@
+"""From what a user calls a model to a file or a checkpoint folder on this disk."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from qcandle.errors import QcandleError
+from qcandle.loaders import gguf
+from qcandle.quant.formats import spelling
+
+TO_RUN = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
+TO_CONVERT = ("F32", "BF16", "F16", "Q8_0")
+"""Which of several files is taken when no quant is named."""
+
+_REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+)/?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".model")
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_?[a-z0-9]{1,3}(?![a-z0-9]))*|bf16|fp?16|fp?32|[mn][xv]fp4)", re.I)
+_ALIASES = {"FP16": "F16", "FP32": "F32", "Q3K": "Q3KM", "Q4K": "Q4KM", "Q5K": "Q5KM"}
+
+
+def canonical(quant: str) -> str:
+    """The form in which `q4k`, `Q4_K` and `Q4_K_M` are equal."""
+    return _ALIASES.get(spelling(quant), spelling(quant))
+
+
+def split_quant(name: str) -> tuple[str, str]:
+    """A file's name as what precedes its quant, and that quant ("" if it names none)."""
+    match = gguf.PART.fullmatch(name)
+    stem = match[1] if match else re.sub(r"\.(gguf|bin)$", "", name)
+    found = list(_QUANT.finditer(stem))
+    return (stem[: found[-1].start()].rstrip("-_."), found[-1][0].upper()) if found else (stem, "")
+
+
+def model_name(path: Path) -> str:
+    """Without its quant. A folder in the Hub's cache is named for its commit, so that gives the repository's name."""
+    path = Path(os.path.abspath(path))
+    if path.is_dir():
+        return path.parent.parent.name.split("--")[-1] if path.parent.name == "snapshots" else path.name
+    return split_quant(path.name)[0] or path.stem
+
+
+def _models(files: list[str]) -> list[str]:
+    """The single-file models in a listing. A split one appears as its first part."""
+    found = {
+        re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", file)
+        for file in files
+        if re.search(r"\.gguf$|ggml[^/]*\.bin$", file, re.I) and not re.search(r"mmproj|imatrix\.gguf|(^|/)\.", file)
+    }
+    return sorted(found)
+
+
+def choose(name: str, files: list[str], quant: str | None, converting: bool) -> str | None:
+    """The one of a folder's or repository's `files` that `quant` (or a file name) means; None for its safetensors."""
+    if quant in files:
+        return quant
+    models = {file: split_quant(file.rpartition("/")[2])[1] for file in _models(files)}
+    checkpoint = "config.json" in files and any(file.endswith(".safetensors") and "/" not in file for file in files)
+    if not models or (checkpoint and converting):
+        return None
+    for wanted in [quant] if quant else TO_CONVERT if converting else TO_RUN:
+        matches = [file for file, label in models.items() if canonical(label) == canonical(wanted)]
+        matches = matches or [file for file in models if spelling(file).endswith(spelling(wanted) + "GGUF")]
+        if len({split_quant(file.rpartition("/")[2])[0] for file in matches}) > 1:
+            raise QcandleError(f"{name} has several {wanted} files. Name one as {name}:FILE: {', '.join(matches)}.")
+        if matches:
+            return min(matches, key=len)  # the same model may be there both whole and split
+    if checkpoint:
+        return None
+    if len(models) == 1 and not quant:
+        return next(iter(models))
+    offered = ", ".join(sorted({label or file for file, label in models.items()}))
+    problem = f"has no {quant}" if quant else "has several files"
+    raise QcandleError(f"{name} {problem}. Choose one as {name}:QUANT from {offered}.")
+
+
+def locate(
+    model: str | os.PathLike[str],
+    converting: bool = False,
+    weights: bool = True,
+    vet: Callable[[Path], object] | None = None,
+) -> tuple[Path, str | None]:
+    """A model file or a checkpoint folder, downloaded if need be, and the `:QUANT` that a checkpoint was asked in.
+
+    `converting` prefers the most precise source. Without `weights`, a checkpoint's are not downloaded. `vet` sees
+    its small files first, and can refuse it.
+    """
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise QcandleError(f"The model is {model!r}. Give a file, a folder, or owner/repo on the Hugging Face Hub.")
+    name, quant = os.path.expanduser(model), None
+    if not os.path.exists(name) and (match := re.fullmatch(r"(.{2,}):(\w[^:\\]*)", name)):
+        name, quant = match.groups()
+    path = Path(name)
+    if os.path.isdir(name):
+        file = choose(name, os.listdir(path), quant, converting) if weights or quant else None
+        return (path / file, None) if file else (path, quant)
+    if os.path.exists(name) and not quant:
+        return (path.parent if name.endswith((".safetensors", ".index.json", "config.json")) else path), None
+    repository = _REPOSITORY.fullmatch(name) if isinstance(model, str) and not os.path.exists(name) else None
+    if not repository or (name.endswith(_FILE_SUFFIXES) and not quant):
+        raise QcandleError(f"{model} does not exist. Give a file, a folder, or owner/repo on the Hugging Face Hub.")
+
+    from qcandle.loaders.hub import Repository
+
+    source = Repository(repository[1])
+    if file := choose(source.name, source.files, quant, converting or not weights):
+        return source.fetch_file(file), None
+    return source.fetch_checkpoint(weights, vet), quant
