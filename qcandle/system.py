@@ -48,9 +48,17 @@ def cpu_name() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def apple_has_dot_product() -> bool:
-    """LLVM lists no CPU features on some macOS builds, but every Apple silicon core has `sdot`."""
-    return sys.platform == "darwin" and platform.machine() == "arm64"
+def extra_cpu_features() -> set[str]:
+    """Arm's dot product, which LLVM does not list on every system that has it."""
+    if platform.machine().lower() not in ("arm64", "aarch64"):
+        return set()
+    if sys.platform == "win32":
+        present = ctypes.windll.kernel32.IsProcessorFeaturePresent(43)  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+    elif sys.platform == "linux":
+        present = ctypes.CDLL(None).getauxval(16) >> 20 & 1  # AT_HWCAP, HWCAP_ASIMDDP
+    else:
+        present = sys.platform == "darwin"
+    return {"dotprod"} if present else set()
 
 
 def default_threads() -> int:

@@ -27,12 +27,13 @@ def _read(field: Field, blocks: np.ndarray) -> np.ndarray:
     return stored ^ field.zero if field.signed else stored
 
 
-def _write(field: Field, blocks: np.ndarray, stored: np.ndarray) -> None:
-    stored, low = stored.astype(np.uint8) ^ (field.zero if field.signed else 0), 0
+def _write(field: Field, by_byte: np.ndarray, stored: np.ndarray) -> None:
+    """`by_byte` is [size, n]: with blocks on the last axis, every operation here is on long contiguous rows."""
+    stored, low = stored.T.astype(np.uint8, order="C") ^ (field.zero if field.signed else 0), 0
     for plane in field.planes:
         byte, bit = np.divmod(plane.starts, 8)
         for shift in set(bit.tolist()):  # elements at one shift never share a byte
-            blocks[:, byte[bit == shift]] |= (stored[:, bit == shift] >> low & (1 << plane.width) - 1) << shift
+            by_byte[byte[bit == shift]] |= (stored[bit == shift] >> low & (1 << plane.width) - 1) * (1 << shift)
         low += plane.width
 
 
@@ -59,17 +60,18 @@ def unpack(format: BlockFormat, data: np.ndarray) -> Blocks:
 
 def pack(format: BlockFormat, fields: Blocks) -> np.ndarray:
     """uint8 [n, size]. `d` and `m` must already be values that the format can hold."""
-    blocks = np.zeros((len(fields.d), format.size), np.uint8)
+    by_byte = np.zeros((format.size, len(fields.d)), np.uint8)
+    _write(format.codes, by_byte, fields.codes)
+    for field, values in ((format.scales, fields.scales), (format.mins, fields.mins)):
+        if field and values is not None:
+            _write(field, by_byte, values + field.zero)
+    blocks = np.ascontiguousarray(by_byte.T)
     if format.d_kind == "f16":
         _half(blocks, format.d)[:] = fields.d
     else:
         blocks[:, format.d] = np.frexp(fields.d)[1] + 127
     if format.m is not None:
         _half(blocks, format.m)[:] = fields.m
-    _write(format.codes, blocks, fields.codes)
-    for field, values in ((format.scales, fields.scales), (format.mins, fields.mins)):
-        if field and values is not None:
-            _write(field, blocks, values + field.zero)
     return blocks
 
 

@@ -1,0 +1,174 @@
+"""The instruction sets: how each is detected, and the few primitives that differ between them."""
+
+import functools
+import os
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+from qcandle import system
+from qcandle.errors import QcandleError
+from qcandle.jit.vector import F32, HALF, I8, I16, I32, Code, Operand, Value
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    family: Literal["x86", "arm", "any"]
+    lanes: int  # of 32 bits
+    registers: int
+    dot: Literal["vnni", "pairs", "sdot", "plain"]  # see `Machine.dot`
+    cpu: str  # what LLVM compiles for; fixed, so that every machine gets the code that was tuned
+    features: tuple[str, ...] = ()
+
+
+_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
+
+ISAS = {
+    isa.name: isa
+    for isa in (  # best first
+        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", (*_V4, "avx512vnni")),
+        Isa("avxvnni", "x86", 8, 16, "vnni", "x86-64-v3", (*_V3, "avxvnni")),
+        Isa("avx2", "x86", 8, 16, "pairs", "x86-64-v3", _V3),
+        Isa("neon", "arm", 4, 32, "sdot", "generic", ("dotprod",)),
+        Isa("generic", "any", 4, 16, "plain", "generic"),
+    )
+}
+
+
+@functools.cache
+def available() -> tuple[Isa, ...]:
+    import llvmlite.binding as llvm
+
+    family = "x86" if platform.machine().lower() in ("x86_64", "amd64") else "arm"
+    try:
+        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
+    except RuntimeError:
+        present = set()
+    present |= system.extra_cpu_features()
+    return tuple(isa for isa in ISAS.values() if isa.family in (family, "any") and present >= set(isa.features))
+
+
+def current() -> Isa:
+    """The best that this machine has, or the one that `QCANDLE_ISA` names."""
+    name = os.environ.get("QCANDLE_ISA", "").strip().lower()
+    if not name:
+        return available()[0]
+    if ISAS.get(name) not in available():
+        names = ", ".join(isa.name for isa in available())
+        raise QcandleError(f"QCANDLE_ISA is {name!r}, but this machine runs only: {names}.")
+    return ISAS[name]
+
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+
+
+class Machine(Code):
+    """Code for one instruction set."""
+
+    def __init__(self, isa: Isa, parameters: int) -> None:
+        super().__init__(parameters)
+        self.isa, self.lanes = isa, isa.lanes
+        self.ints, self.floats = I32.of(isa.lanes), F32.of(isa.lanes)
+
+    def zeros(self) -> Value:
+        return self.constant(self.floats, 0)
+
+    def lane_numbers(self) -> Value:
+        return self.constant(self.ints, range(self.lanes))
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        a, b, c = self.unify(a, b, c)
+        return a * b + c if self.isa.family == "any" else self.call(f"llvm.fma.{a.type.suffix}", a.type, a, b, c)
+
+    def round(self, x: Value) -> Value:
+        """The nearest integer, as a float, for |x| < 2 ** 22."""
+        return x + _ROUNDER - _ROUNDER
+
+    def round_to_int(self, x: Value) -> Value:
+        return (x + _ROUNDER).view(I32) - 0x4B400000
+
+    def exp(self, x: Value) -> Value:
+        """Within 2e-7; exactly 1 at 0, and 0 below -87. It levels off at 88, and NaN stays NaN."""
+        bounded = self.typed(x.type, 88.0).min(x)
+        shifted = self.fma(bounded, 1.4426950408889634, _ROUNDER)
+        twos = shifted - _ROUNDER
+        rest = self.fma(twos, 2.12194440e-4, self.fma(twos, -0.693359375, bounded))
+        series = self.typed(x.type, 1 / 720)
+        for coefficient in (1 / 120, 1 / 24, 1 / 6, 0.5, 1.0, 1.0):
+            series = self.fma(series, rest, coefficient)
+        return (x < -87.0).where(0.0, series * (shifted.view(I32) + 127 << 23).view(F32))
+
+    def from_half(self, bits: Value) -> Value:
+        """float16, given as int16, to float32."""
+        if self.isa.family != "any":
+            return bits.view(HALF).to(F32)
+        wide = bits.to(I32, unsigned=True)  # without the instruction LLVM would call a library that we lack
+        moved = (wide & 0x7FFF) << 13
+        size = (moved >= 0x7C00 << 13).where(moved | 0x7F800000, (moved.view(F32) * 2.0**112).view(I32))
+        return (size | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """float32 to the nearest float16, as int16."""
+        if self.isa.family != "any":
+            return x.to(HALF).view(I16)
+        size = x.view(I32) & 0x7FFFFFFF
+        normal = size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13
+        tiny = (size.view(F32) + 0.5).view(I32) - 0x3F000000
+        bits = (size > 0x7F800000).where(0x7E00, (size < 113 << 23).where(tiny, normal.min(0x7C00)))
+        return (bits | x.view(I32) >> 16 & 0x8000).to(I16)
+
+    def dot(self, total: Value, codes: Value, values: Value) -> Value:
+        """Adds to each lane the products of its four bytes of `codes` with its four signed bytes of `values`.
+
+        `vnni` takes unsigned codes, and `sdot` and `plain` signed ones. `pairs` takes codes up to 128 and keeps two
+        wrapping int16 sums per lane, which `dot_words` joins.
+        """
+        match self.isa.dot:
+            case "vnni":  # in the operand types of older LLVM releases, which newer ones accept too
+                return self.call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", self.ints, total, codes, values)
+            case "pairs":
+                pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", I16.of(16), codes.view(I8), values.view(I8))
+                return (total.view(I16) + pairs).view(I32)
+            case "sdot":
+                return self.call(
+                    "llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints, total, codes.view(I8), values.view(I8)
+                )
+        a, b = codes.view(I16), values.view(I16)
+        pairs = (a << 8).shift_signed(8) * (b << 8).shift_signed(8) + a.shift_signed(8) * b.shift_signed(8)
+        return total + self.dot_words(pairs.view(I32), self.constant(self.ints, 0x10001))
+
+    def signed_pairs(self, codes: Value, values: Value) -> Value:
+        """What `pairs` gives for signed codes: the signs move to `values`."""
+        moved = self.call("llvm.x86.avx2.psign.b", I8.of(32), values.view(I8), codes.view(I8))
+        return self.dot(self.constant(self.ints, 0), abs(codes.view(I8)).view(I32), moved.view(I32))
+
+    def dot_words(self, a: Value, b: Value) -> Value:
+        """In each lane, the sum of the products of two int16 pairs."""
+        if self.isa.family == "x86":
+            name = "avx2.pmadd.wd" if self.lanes == 8 else "avx512.pmaddw.d.512"
+            return self.call(f"llvm.x86.{name}", self.ints, a.view(I16), b.view(I16))
+        products = a.view(I16).to(I32) * b.view(I16).to(I32)
+        return products.pick(range(0, 2 * self.lanes, 2)) + products.pick(range(1, 2 * self.lanes, 2))
+
+    def lookup(self, table: tuple[int, ...], indices: Value) -> Value:
+        """Replaces each byte by its entry in a table of at most 16."""
+        kind, index = I8.of(4 * self.lanes), indices.view(I8)
+        entries = self.constant(kind, (table + (0,) * 16)[:16] * (self.lanes // 4))
+        if self.isa.family == "x86":
+            name = "avx2.pshuf.b" if self.lanes == 8 else "avx512.pshuf.b.512"
+            return self.call(f"llvm.x86.{name}", kind, entries, index).view(I32)
+        if self.isa.family == "arm":
+            return self.call("llvm.aarch64.neon.tbl1.v16i8", kind, entries, index).view(I32)
+        result = self.constant(kind, 0)
+        for code, entry in enumerate(table):
+            result = result | index.equals(code).to(I8) & entry
+        return result.view(I32)
+
+    def pause(self) -> None:
+        """A hint inside a spin loop."""
+        if self.isa.family == "x86":
+            self.call("llvm.x86.sse2.pause", None)
+        elif self.isa.family == "arm":
+            self.call("llvm.aarch64.isb", None, self.constant(I32, 15))
