@@ -1,12 +1,33 @@
 """Flags that several commands share."""
 
 import argparse
+import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from qcandle.errors import QcandleError
 
 if TYPE_CHECKING:
     from qcandle.model import Model
 
-_MODEL_OPTIONS = ("threads", "context", "device", "tokenizer", "kv_type", "gpu_layers")
+# Each is an argument of `load`. A command passes those that it has flags for.
+_LOAD_OPTIONS = (
+    *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
+    *("lookup", "draft", "parallel", "chat_template"),
+)
+
+# name: (type, help)
+SAMPLING: dict[str, tuple[type, str]] = {
+    "temperature": (float, "0 is greedy (0.8)"),
+    "top_k": (int, "keep this many of the likeliest tokens; 0 keeps all (40)"),
+    "top_p": (float, "keep the likeliest tokens that hold this share of the probability (0.95)"),
+    "min_p": (float, "keep tokens at least this likely, relative to the best (0.05)"),
+    "repeat_penalty": (float, "divides the logits of recent tokens (1, which is off)"),
+    "repeat_last_n": (int, "how many tokens count as recent (64)"),
+    "presence_penalty": (float, "subtracted from the logit of each token in the answer so far (0)"),
+    "frequency_penalty": (float, "the same, for each time that it occurs (0)"),
+    "seed": (int, "the same seed gives the same text (random)"),
+}
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +38,65 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")
     add("--kv-type", choices=("f16", "q8_0"), default="f16", help="KV cache type; q8_0 halves its memory")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    add_legacy_options(parser)
 
 
-def load_model(args: argparse.Namespace, model: str, **extra: Any) -> "Model":
+def add_legacy_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("GGML and llama2.c files", "They do not store these settings.")
+    group.add_argument("--norm-eps", type=float, metavar="X", help="the norms' epsilon, such as 1e-5")
+    group.add_argument("--rope-base", type=float, metavar="X", help="the RoPE base, such as 10000")
+    return group
+
+
+def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True) -> None:
+    add = parser.add_argument_group("generating", "Defaults are the model's own, or else those shown.").add_argument
+    add("-n", "--max-tokens", type=int, metavar="N", help="most tokens to generate (until the text or context ends)")
+    for name, (kind, summary) in SAMPLING.items():
+        add("--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X", help=summary)
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    if schema:
+        add("--json-schema", type=Path, metavar="FILE", help="write only JSON that this schema allows")
+    add = parser.add_argument_group("speculation", "The text stays exactly the same.").add_argument
+    add("--lookup", action="store_true", help="faster where the answer repeats the prompt, as in editing")
+    add("--draft", metavar="MODEL", help="guess ahead with a small model that has the same tokens")
+
+
+def add_template_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat template").add_argument
+    add("--chat-template", metavar="NAME|FILE", help="llama2, llama3, chatml, mistral, gemma, or a Jinja file")
+    add("--template-arg", action="append", metavar="KEY=VALUE", help="such as enable_thinking=false; may be repeated")
+
+
+def load_model(args: argparse.Namespace, model: str) -> "Model":
     from qcandle.model import load
 
-    return load(model, **{name: getattr(args, name) for name in _MODEL_OPTIONS}, **extra)
+    options = {name: getattr(args, name) for name in _LOAD_OPTIONS if name in args}
+    return load(
+        model, template_args=dict(map(_template_argument, getattr(args, "template_arg", None) or ())), **options
+    )
+
+
+def setting_changes(args: argparse.Namespace) -> dict[str, Any]:
+    """Checked here, so that a mistake does not have to wait for a model to load."""
+    from qcandle.generation.settings import SettingError, Settings
+    from qcandle.loaders.json_file import read_json
+
+    changes = {name: getattr(args, name) for name in ("max_tokens", *SAMPLING, "stop")}
+    if getattr(args, "json_schema", None):
+        changes["json_schema"] = read_json(args.json_schema)
+    try:
+        Settings().updated(changes)
+    except SettingError as error:
+        raise QcandleError(str(error).replace(error.name, "--" + error.name.replace("_", "-"), 1)) from None
+    return changes
+
+
+def _template_argument(text: str) -> tuple[str, Any]:
+    """A value is JSON where it can be, so that `false` is false."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise QcandleError(f"--template-arg takes KEY=VALUE, such as enable_thinking=false, not {text!r}.")
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return key, value

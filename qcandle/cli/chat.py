@@ -1,0 +1,39 @@
+"""`qcandle chat`: a conversation on a terminal, or one answer."""
+
+import argparse
+import sys
+
+from qcandle.cli import options, streams
+from qcandle.cli.session import Session
+from qcandle.errors import QcandleError
+from qcandle.report import log
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    summary = f"a model file, a folder of safetensors, or owner/repo[:QUANT] (default: {DEFAULT_MODEL})"
+    parser.add_argument("model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help=summary)
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="answer this, followed by any piped text, and exit")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    options.add_generation_options(parser)
+    options.add_template_options(parser)
+    options.add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    changes, piped = options.setting_changes(args), streams.piped_input()
+    question = "\n\n".join(filter(None, [args.prompt, (piped or "").strip("\n")]))
+    interactive = args.prompt is None and piped is None
+    if not interactive and not question.strip():
+        raise QcandleError("There is nothing to answer. Give a question with -p TEXT, or pipe one in.")
+    with options.load_model(args, args.model) as model:
+        session = Session(model._generator, changes, args.system)
+        if interactive and sys.stdin is not None:
+            from qcandle.cli.repl import converse
+
+            model._generator.template.render([{"role": "user", "content": "Hello"}])  # fails before anything is typed
+            log.info("Chatting with %s. /help lists the commands; Ctrl-D leaves.", model._name)
+            converse(session)
+        else:
+            log.info("%s", streams.timings(session.ask(question)))

@@ -1,0 +1,32 @@
+"""`qcandle run`: continues raw text."""
+
+import argparse
+import contextlib
+import sys
+
+from qcandle.cli import options, streams
+from qcandle.errors import QcandleError
+from qcandle.report import log
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="the text to continue (default: standard input)")
+    options.add_generation_options(parser)
+    options.add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    changes = options.setting_changes(args)
+    prompt = streams.piped_input() if args.prompt is None else args.prompt
+    if prompt is None:
+        raise QcandleError("There is no text to continue. Give it with -p TEXT, or pipe it in.")
+    with options.load_model(args, args.model) as model:
+        generator = model._generator
+        job = generator.job(prompt, generator.defaults.updated(changes))
+        if sys.stdout.isatty() and job.prompt_length < streams.LONG_PROMPT:  # so that it reads as one text
+            print(prompt, end="", file=sys.stderr, flush=True)
+        with contextlib.closing(streams.pieces(generator, job)) as stream:
+            streams.write_plain(("", piece) for piece in stream)
+        streams.note_limit(job.result(), model.context)
+        log.info("%s", streams.timings(job.result()))

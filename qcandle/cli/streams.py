@@ -1,0 +1,88 @@
+"""Standard input, and plain text and timings as they come."""
+
+import contextlib
+import select
+import sys
+from collections import abc
+from collections.abc import Callable, Iterator
+
+from qcandle import report
+from qcandle.errors import QcandleError
+from qcandle.generation.generator import Generator
+from qcandle.generation.job import Job
+from qcandle.generation.result import Completion
+from qcandle.generation.thinking import ThinkingSplitter
+
+LONG_PROMPT = 256  # tokens to process, from which progress is shown
+
+
+def piped_input() -> str | None:
+    """None on a terminal."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return None
+    with contextlib.suppress(OSError, ValueError):  # Windows cannot poll a pipe
+        if not select.select([sys.stdin], [], [], 2)[0]:
+            report.log.info("Waiting for standard input. If there is none, add < /dev/null.")
+    data = sys.stdin.buffer.read()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise QcandleError("Standard input is not text. Convert it to plain text first.")
+    return text.replace("\r\n", "\n")
+
+
+def pieces(generator: Generator, job: Job) -> abc.Generator[str, None, None]:
+    """The job's text, after a progress bar if its prompt is long."""
+    with contextlib.ExitStack() as bar:
+        advance: Callable[[float], None] | None = None
+        unread = 0
+
+        def follow() -> None:
+            nonlocal advance, unread
+            if job.done or len(job.tokens) > job.prompt_length:
+                bar.close()
+            elif advance:
+                advance(unread - job.unread)
+            elif job.unread >= LONG_PROMPT:
+                advance = bar.enter_context(report.progress(f"Reading {job.unread} tokens", job.unread))
+            unread = job.unread
+
+        job.notify = follow
+        yield from generator.stream(job)
+
+
+def reply_pieces(generator: Generator, job: Job) -> abc.Generator[tuple[str, str], None, None]:
+    """New thinking and new answer."""
+    splitter = ThinkingSplitter.of(job, generator.tokenizer)
+    with contextlib.closing(pieces(generator, job)) as stream:
+        yield from map(splitter.feed, stream)
+    yield splitter.feed("", final=True)
+
+
+def write_plain(stream: Iterator[tuple[str, str]]) -> None:
+    """Thinking goes to standard error, so that standard output has only the result. Both end with a newline."""
+    ends = {sys.stderr: "\n", sys.stdout: ""}
+    for texts in stream:
+        for output, text in zip(ends, texts, strict=True):
+            if text:
+                ends[output] = text[-1]
+                output.write(text)
+                output.flush()
+    for output, end in ends.items():
+        print(end="" if end == "\n" else "\n", file=output, flush=True)
+
+
+def timings(result: Completion) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        return f" at {tokens / seconds:.1f} tokens/s" if tokens > 0 and seconds > 0 else ""
+
+    new, cached = result.prompt_tokens - result.cached_tokens, result.cached_tokens
+    steps = result.completion_tokens - (result.finish_reason == "length")  # the first token came with the prompt
+    return (
+        f"Prompt: {new} tokens{rate(new, result.prompt_seconds)}{f', after {cached} cached' if cached else ''}. "
+        f"Generated: {result.completion_tokens} tokens{rate(steps, result.generation_seconds)}."
+    )
+
+
+def note_limit(result: Completion, context: int) -> None:
+    if result.finish_reason == "length" and result.prompt_tokens + result.completion_tokens >= context:
+        report.log.warning("The text stops here because the context of %d tokens is full. See --context.", context)

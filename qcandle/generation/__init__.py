@@ -1,0 +1,1 @@
+"""From logits to text: sampling, stopping, constraints, speculation, and the scheduler that drives them."""

@@ -1,0 +1,108 @@
+"""The routes, and the checks that come before them."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from qcandle.errors import QcandleError
+from qcandle.generation.generator import Generator
+from qcandle.generation.settings import Settings
+from qcandle.server.errors import error_response
+from qcandle.server.metrics import Metrics
+from qcandle.server.reply import Reply
+from qcandle.server.requests import read_order
+from qcandle.server.worker import Worker
+
+BODY_LIMIT = 4 << 20
+
+
+@dataclass
+class Access:
+    api_key: str | None = None
+    origins: Sequence[str] = ()  # of the web pages that may call; "*" is all
+
+
+class App:
+    def __init__(self, generator: Generator, name: str, defaults: Settings, worker: Worker, access: Access) -> None:
+        self._generator, self._name, self._defaults = generator, name, defaults
+        self._worker, self._access, self._metrics, self._created = worker, access, Metrics(), int(time.time())
+        self._routes = Starlette(
+            routes=[
+                Route("/v1/chat/completions", self._complete, methods=["POST"]),
+                Route("/v1/completions", self._complete, methods=["POST"]),
+                Route("/v1/models", self._models),
+                Route("/health", self._health),
+                Route("/metrics", self._report),
+            ],
+            exception_handlers={HTTPException: _refuse, QcandleError: _refuse, Exception: _refuse},
+        )
+        self._shared: ASGIApp = CORSMiddleware(
+            self._authenticate, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.responses[message["status"]] += 1
+            await send(message)
+
+        # CORS alone would let any page start work here, and only hide the answer from it.
+        app, origin = self._shared, Headers(scope=scope).get("origin")
+        if origin is not None and not {origin, "*"} & set(self._access.origins):
+            app = error_response(HTTPException(403, f"The origin {origin} is not allowed. See --allow-origin."))
+        await app(scope, receive, counted)
+
+    async def _authenticate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = self._routes
+        if self._access.api_key and scope["path"] != "/health":
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.encode("latin-1"), self._access.api_key.encode())
+            if not right or scheme.lower() != "bearer":
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+    async def _complete(self, request: Request) -> Response:
+        chat = request.scope["path"].endswith("/chat/completions")
+        order = await run_in_threadpool(read_order, await _body(request), chat, self._generator, self._defaults)
+        return Reply(order, self._name, self._worker, self._metrics)
+
+    async def _models(self, request: Request) -> Response:
+        model = {"id": self._name, "object": "model", "created": self._created, "owned_by": "qcandle"}
+        return JSONResponse({"object": "list", "data": [model | {"max_model_len": self._generator.engine.context}]})
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _report(self, request: Request) -> Response:
+        return PlainTextResponse(self._metrics.render(*self._worker.load()), media_type="text/plain; version=0.0.4")
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > BODY_LIMIT:
+                raise HTTPException(413, f"The request is larger than the limit of {BODY_LIMIT} bytes. Send less.")
+    except ClientDisconnect:
+        raise HTTPException(400, "The client left before it had sent its request.") from None
+    return bytes(body)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        paths = "POST /v1/chat/completions and /v1/completions; GET /v1/models, /health and /metrics"
+        error.detail = f"There is no {request.method} {request.scope['path']}. The routes are {paths}."
+    return error_response(error)

@@ -1,0 +1,59 @@
+"""The listening socket, and uvicorn from start to clean shutdown."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+
+import uvicorn
+
+from qcandle.errors import QcandleError
+from qcandle.generation.generator import Generator
+from qcandle.generation.settings import Settings
+from qcandle.report import log
+from qcandle.server.app import Access, App
+from qcandle.server.worker import Worker
+
+GRACE = 3
+"""Seconds that requests get to finish after SIGTERM or Ctrl-C."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        raise QcandleError(f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
+    return listener
+
+
+def announce(host: str, port: int, name: str, access: Access) -> None:
+    if not ipaddress.ip_address(host).is_loopback and not access.api_key:
+        log.warning("Anyone who can reach %s can use this server. Protect it with --api-key.", host)
+    log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+
+
+def serve(
+    listener: socket.socket, generator: Generator, name: str, defaults: Settings, access: Access, queue_length: int
+) -> None:
+    worker = Worker(generator.scheduler, queue_length)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            asyncio.get_running_loop().call_later(GRACE, worker.stop)
+            await super().shutdown(sockets)
+
+    app = App(generator, name, defaults, worker, access)
+    server = Server(
+        uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=GRACE + 2)
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
+        signal.signal(number, server.handle_exit)
+    host, port = listener.getsockname()[:2]
+    announce(host, port, name, access)
+    try:
+        server.run([listener])
+    finally:
+        worker.stop()
+        worker.join()
+    log.info("Stopped.")
