@@ -26,13 +26,13 @@ _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
 def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     """A validated model with no tokenizer. Matrices keep their stored type, and vectors are F32."""
     folder = Path(folder)
+    stored = dict(_plain_names(read_safetensors(folder)))
     architecture, config = read_config(folder)
     values = architecture.from_config(config)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     settings = Settings(str(folder), values, f"{architecture.name}.")
     hp = Hyperparameters.read(settings)
 
-    stored = dict(_plain_names(read_safetensors(folder)))
     tied = config.flag("tie_word_embeddings", True)
     for row in architecture.tensors(hp):
         sources = row.source.split("|")
@@ -52,15 +52,9 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
 def read_config(folder: Path) -> tuple[Architecture, Settings]:
     """The architecture and the text model's config. It needs no weights, so it can refuse before a download."""
     path = folder / "config.json"
-    if (folder / "adapter_config.json").exists() and not path.exists():
-        raise QcandleError(
-            f"{folder} is a LoRA adapter, not a model. Merge it into its base model (peft's merge_and_unload), "
-            "save that as safetensors and convert it."
-        )
     if not path.exists():
         raise QcandleError(f"{folder} has no config.json. Give the folder of a Hugging Face model, or a GGUF file.")
     config = Settings(str(path), read_json(path))
-    _refuse_quantized(config)
     kind = config.text("model_type")
     for architecture in ARCHITECTURES.values():
         if kind in architecture.model_types:
@@ -71,19 +65,6 @@ def read_config(folder: Path) -> tuple[Architecture, Settings]:
     raise QcandleError(
         f"{path} has the model type {kind[:80]!r}, which is not supported. Use a model of one of these: {supported}."
     )
-
-
-def _refuse_quantized(config: Settings) -> None:
-    """FP8 is a float type, which the loader reads. The other methods pack integers in layouts of their own."""
-    quantization = config.section("quantization_config")
-    method = quantization.text("quant_method", "an unnamed method")
-    kinds = f"{method} {quantization.values.get('format')} {quantization.values.get('quant_algo')}".lower()
-    if quantization.values and not re.search("fp8|float-quantized|naive-quantized", kinds):
-        name = {"gptq": "GPTQ", "awq": "AWQ"}.get(method, method)
-        raise QcandleError(
-            f"{config.source}: this checkpoint is already quantized with {name}, which is not supported. "
-            "Convert the original model (F32, F16, BF16 or FP8), or use a GGUF file of it."
-        )
 
 
 def _plain_names(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,6 @@
 """The architectures, and how a file of one becomes a program."""
 
+from itertools import chain
 from numbers import Integral
 
 from qcandle.errors import QcandleError
@@ -25,7 +26,7 @@ def build(file: ModelFile, context: int | None = None) -> tuple[Program, int]:
     architecture, settings = _identify(file)
     hp = Hyperparameters.read(settings)
     divisors = [Weight(name, "", (hp.rotated // 2,), optional=True) for name in rope.TENSORS if architecture.rope]
-    tensors = weights.checked(settings, [*architecture.tensors(hp), *divisors], file.tensors)
+    tensors = weights.checked(settings, chain(architecture.tensors(hp), divisors), file.tensors)
     context = rope.default_context(settings, hp, tensors) if context is None else _checked(context, architecture, hp)
 
     table = architecture.weights(hp)
@@ -60,6 +61,7 @@ def _identify(file: ModelFile) -> tuple[Architecture, Settings]:
         )
     prefix = f"{name}."
     values = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    values["fused_qkv"] = "blk.0.attn_qkv.weight" in file.tensors
     if "vocab_size" not in values and "token_embd.weight" in file.tensors:
         values["vocab_size"] = file.tensors["token_embd.weight"].rows
     return ARCHITECTURES[name], Settings(file.name, values, prefix).with_defaults(ARCHITECTURES[name].defaults)

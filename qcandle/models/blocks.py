@@ -30,11 +30,14 @@ def head_norms(hp: Hyperparameters, transform: Transform | None = None) -> list[
 
 
 def attention_weights(hp: Hyperparameters, rotary: Transform | None = None, bias: Bias = "optional") -> list[Weight]:
+    output = Weight("blk.{}.attn_output", "layers.{}.self_attn.o_proj", (hp.width, hp.q_width), bias="optional")
+    if hp.fused_qkv:  # only in GGUF files, as an option of llama.cpp's converter
+        return [fused_qkv(hp, "", bias=bias), output]
     return [
         Weight("blk.{}.attn_q", "layers.{}.self_attn.q_proj", (hp.q_width, hp.width), rotary, bias),
         Weight("blk.{}.attn_k", "layers.{}.self_attn.k_proj", (hp.kv_width, hp.width), rotary, bias),
         Weight("blk.{}.attn_v", "layers.{}.self_attn.v_proj", (hp.kv_width, hp.width), None, bias),
-        Weight("blk.{}.attn_output", "layers.{}.self_attn.o_proj", (hp.width, hp.q_width), None, "optional"),
+        output,
     ]
 
 

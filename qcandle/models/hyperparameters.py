@@ -21,6 +21,7 @@ class Hyperparameters:
     kv_heads: int
     head_size: int
     rotated: int  # values of each head that RoPE turns
+    fused_qkv: bool  # stored as one matrix, in a family that usually has three
     norm_eps: float
     windows: list[int | None]  # of each layer
     attention_scale: float | None
@@ -63,6 +64,7 @@ class Hyperparameters:
             kv_heads=kv_heads,
             head_size=head_size,
             rotated=settings.integer("rope.dimension_count", head_size, high=head_size),
+            fused_qkv=settings.flag("fused_qkv", False),
             norm_eps=settings.number(eps if eps in settings else "attention.layer_norm_rms_epsilon", low=0, high=1),
             windows=[window if window and slides else None for slides in sliding],
             attention_scale=_optional(settings, "attention.scale") or None,

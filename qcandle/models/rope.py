@@ -35,14 +35,18 @@ def from_config(config: Settings, head_size: int) -> dict[str, Any]:
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if "full_attention" in parameters:
         parameters = parameters.section("full_attention")
-    rope = (scaling if scaling.values else parameters).with_defaults(parameters.values)
-    base = rope.number("rope_theta", config.number("rope_theta", 10000, low=_LOWEST_BASE), low=_LOWEST_BASE)
-    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1, high=1), high=1)
+    rope = scaling if scaling.values else parameters
+    base, share = 10000.0, 1.0
+    for place in (config, parameters, scaling):  # the last to state one decides
+        base = place.number("rope_theta", base, low=_LOWEST_BASE)
+        share = place.number("partial_rotary_factor", share, high=1)
     rotated, context = int(head_size * share), config.integer("max_position_embeddings", high=2**64)
     settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": rotated}
 
-    kinds = ["default", "linear", "llama3", "yarn", "longrope", "su"]
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", kinds)
+    key = "rope_type" if "rope_type" in rope else "type"
+    kind = rope.choice(key, ["default", "linear", "llama3", "yarn", "longrope", "su"])
+    if "factor" in rope:
+        rope.text(key)  # a factor of no stated kind must not pass for no scaling
     if kind == "default":
         return settings
     if kind == "linear":

@@ -1,0 +1,36 @@
+"""Runs llama.cpp's converter on checkpoints that have no tokenizer: peer_converter.py LLAMA_CPP_DIR [FOLDER OUTPUT]...
+
+It is a script of its own because that converter needs the `gguf` package of its own source tree.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+TOKENS = ["<unk>", "<s>", "</s>", "<0x0A>", "<|endoftext|>", *(f"t{index}" for index in range(5, 256))]
+VOCABULARY = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": TOKENS}
+"""Enough for llama.cpp to load a tiny model."""
+
+
+def set_vocab(model):
+    model.gguf_writer.add_tokenizer_model("llama")
+    model.gguf_writer.add_token_list(TOKENS)
+
+
+def main(source, *paths):
+    sys.path[:1] = [source, f"{source}/gguf-py"]
+    import conversion
+    import convert_hf_to_gguf
+
+    for folder, output in zip(paths[::2], paths[1::2], strict=True):
+        config = json.loads(Path(folder, "config.json").read_text())
+        conversion.get_model_class(config["architectures"][0]).set_vocab = set_vocab
+        tokenizer = {"model": {"vocab": TOKENS}, "added_tokens": []}  # Gemma 3's converter counts these
+        Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
+        options = ["--fuse-qkv"] if "fused" in Path(output).name else []
+        sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", output, *options]
+        convert_hf_to_gguf.main()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
