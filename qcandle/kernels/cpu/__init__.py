@@ -1,0 +1,77 @@
+"""The CPU backend: repacked weights, compiled kernels and a thread pool."""
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from qcandle import system
+from qcandle.jit import isa
+from qcandle.kernels.backend import Batch, CacheType
+from qcandle.kernels.cpu.lowering import Lowering
+from qcandle.kernels.cpu.matrix import load_matrices
+from qcandle.kernels.cpu.pool import Pool
+from qcandle.kernels.cpu.tables import AttentionTables
+from qcandle.kernels.program import Op, Program
+
+_ARENA = 8 << 20  # small pages are cut from runs of this size, to sit in huge pages
+
+
+class Page(NamedTuple):
+    memory: np.ndarray
+    address: int
+
+
+class CpuBackend:
+    device = "cpu"
+
+    def __init__(
+        self, program: Program, cache_type: CacheType = "f16", threads: int | None = None, max_tokens: int = 256
+    ) -> None:
+        self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
+        self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
+        self._program = program
+        self._plan = Lowering(
+            program, load_matrices(program.matrices, self.isa, self.threads), self.isa, max_tokens, cache_type
+        )
+        self._pool = Pool(self.isa, self.threads, self._plan.steps, self._plan.scratch)
+        self._stop = weakref.finalize(self, self._pool.close)
+        self._arena = np.empty(0, np.uint8)
+        self._source, self._result = (
+            value and self._plan.buffer(value)[:, : value.width] for value in (program.source, program.result)
+        )
+        kv_heads = min((op.k.width // op.head_size for op in program.attentions), default=1)
+        self._enough_items = -(-4 * self.threads // kv_heads) if self.threads > 1 else 0
+
+    def new_page(self, window: int | None, copy: Page | None = None) -> Page:
+        size = self._plan.page_bytes[window]
+        if len(self._arena) < size:
+            self._arena = system.allocate(size * max(1, _ARENA // size))
+        memory, self._arena = self._arena[:size], self._arena[size:]
+        if copy:
+            memory[:] = copy.memory
+        return Page(memory, memory.ctypes.data)
+
+    def run(self, batch: Batch) -> np.ndarray:
+        plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows))
+        for name, values in (("token", batch.tokens), ("position", batch.positions), ("output", batch.output_rows)):
+            plan.indices[name][: len(values)] = values
+        plan.extents[:, 2] = sizes
+        for rope, angles in plan.angles.items():
+            angles[: sizes[0]] = rope.table(plan.indices["position"][: sizes[0]])
+        if self._source is not None:
+            self._source[: sizes[0]] = batch.source
+        counts = [
+            count.fill(batch, self._enough_items) if isinstance(count, AttentionTables) else count(*sizes)
+            for count in plan.counts.values()
+        ]
+        if self.timings is None:
+            self._pool.run(counts)
+        else:
+            for index, (op, step) in enumerate(zip(plan.owners, plan.steps, strict=True)):
+                self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(counts, index)
+        return self._result[: sizes[self._program.result.selected]].copy()
+
+    def close(self) -> None:
+        self._stop()
+        del self._plan, self._pool, self._arena, self._source, self._result

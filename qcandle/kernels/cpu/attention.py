@@ -1,0 +1,215 @@
+"""Causal attention with an online softmax, in memory that does not depend on the length of the context.
+
+Positions are taken in fixed segments. Each gives a partial result (peak score, sum of weights, weighted values), and
+partial results are merged in order. Merging into an empty one is exact, and a masked position adds an exact zero, so
+the bits are the same whether one task walks all the segments or each has a task of its own, and for any tile.
+"""
+
+from typing import NamedTuple
+
+from qcandle.jit.compiler import Kernel, Real
+from qcandle.jit.isa import Machine
+from qcandle.jit.vector import F32, I16, I32, Value
+from qcandle.kernels.backend import PAGE
+from qcandle.kernels.cpu.kv_cache import Heads
+from qcandle.kernels.cpu.linear import soft_cap
+from qcandle.kernels.cpu.rows import row_stride
+
+SEGMENT = 256
+TILE = 6  # query rows that share each loaded key and value
+_EMPTY = -1e30  # the peak of no scores
+
+
+class Item(NamedTuple):
+    """Some tokens of one sequence against a range of segments."""
+
+    pages: Value  # address of the sequence's page addresses, which go on for a segment past its end
+    token: Value  # the first, as a row of the batch
+    tokens: Value
+    position: Value
+    first_segment: Value
+    last_segment: Value
+    partial: Value  # where the first token's result goes
+
+
+def partial_size(heads: Heads) -> int:
+    """Bytes for one query head: the weighted values, then the peak and the sum."""
+    return 4 * (heads.padded + 16)
+
+
+def scratch_size(heads: Heads) -> int:
+    return TILE * (4 * SEGMENT + partial_size(heads))
+
+
+def _clear(k: Machine, heads: Heads, partial: Value) -> None:
+    k.store(partial, k.constant(F32.of(heads.padded + 2), [0] * heads.padded + [_EMPTY, 0]))
+
+
+def _merge(k: Machine, heads: Heads, into: Value, other: Value) -> None:
+    totals = [k.load(partial + 4 * heads.padded, F32.of(2)) for partial in (into, other)]
+    peak = totals[0][0].max(totals[1][0])
+    factors = k.exp(k.vector([totals[0][0], totals[1][0]]) - peak)
+    k.store(into + 4 * heads.padded, k.vector([peak, k.fma(totals[0][1], factors[0], totals[1][1] * factors[1])]))
+    with k.loop(0, 4 * heads.padded, 64) as offset:
+        old, new = (k.load(partial + offset, F32.of(16)) for partial in (into, other))
+        k.store(into + offset, k.fma(old, factors[0], new * factors[1]))
+
+
+class Tile:
+    """`rows` query rows against positions [low, high) of one segment. Scratch holds the scores and the results."""
+
+    def __init__(
+        self, k: Machine, heads: Heads, rows: int, pages: Value, head: Value, low: Value, high: Value, scratch: Value
+    ) -> None:
+        self.k, self.heads, self.rows, self.low, self.high = k, heads, range(rows), low, high
+        self._pages, self._head, self._scratch = pages, head, scratch
+        self._vectors = max(n for n in (1, 2, 4, 8) if n * rows + min(n, rows) < k.isa.registers)
+
+    def _page(self, position: Value) -> Value:
+        return self.k.load(self._pages + position // PAGE * 8) + self._head
+
+    def _score(self, row: int | Value, position: Value) -> Value:
+        return self._scratch + (position % SEGMENT + row * SEGMENT) * 4
+
+    def result(self, row: int | Value) -> Value:
+        return self._scratch + row * partial_size(self.heads) + 4 * TILE * SEGMENT
+
+    def _accumulate(self, totals: list, operands: list[Value], factors: list[Value]) -> None:
+        """totals[row][column] += factors[row] * operands[column]"""
+        for row, address in enumerate(factors):
+            factor = self.k.load(address, F32)
+            for total, operand in zip(totals[row], operands, strict=True):
+                total.value = self.k.fma(operand, factor, total.value)
+
+    def score(self, queries: Value) -> None:
+        k, heads = self.k, self.heads
+        width = min(PAGE, self._vectors * k.lanes)
+        columns = range(0, width, k.lanes)
+        with k.loop(self.low // width * width, self.high, width) as position:
+            page, slot = self._page(position), position % PAGE
+            totals = [[k.variable(k.zeros()) for _ in columns] for _ in self.rows]
+            for index, run in enumerate(heads.runs):
+                scales = [
+                    k.from_half(k.load(heads.scale(page, index, slot + column, False), I16.of(k.lanes)))
+                    if heads.item == 1
+                    else None
+                    for column in columns
+                ]
+                with k.loop(run.start, run.stop) as dimension:
+                    keys = heads.key(page, dimension, slot)
+                    for line in range(0, width * heads.item, 64):
+                        k.prefetch(keys + (heads.values + line))
+                    operands = [
+                        heads.load(k, keys + c * heads.item, scale) for c, scale in zip(columns, scales, strict=True)
+                    ]
+                    self._accumulate(
+                        totals, operands, [queries + (dimension + row * heads.size) * 4 for row in self.rows]
+                    )
+            for row in self.rows:
+                for column, total in zip(columns, totals[row], strict=True):
+                    k.store(self._score(row, position) + 4 * column, total.value)
+
+    def weigh(self, row: Value, position: Value, window: Value, cap: Value | None) -> None:
+        """Turns the scores of the query at `position` into weights."""
+        k, peaks, total = self.k, self.k.variable(self.k.zeros() + _EMPTY), self.k.variable(self.k.zeros())
+        start = self.low // k.lanes * k.lanes
+        with k.loop(start, self.high, k.lanes) as first:
+            distance = (position - first).to(I32) - k.lane_numbers()
+            scores = k.load(self._score(row, first), k.floats)
+            scores = scores if cap is None else soft_cap(k, scores, cap)
+            scores = ((distance >= 0) & (distance < window.to(I32))).where(scores, float("-inf"))
+            k.store(self._score(row, first), scores)
+            peaks.value = scores.max(peaks.value)
+        peak = peaks.value.fold(Value.max)
+        with k.loop(start, self.high, k.lanes) as first:
+            weights = k.exp(k.load(self._score(row, first), k.floats) - peak)
+            k.store(self._score(row, first), weights)
+            total.value += weights
+        k.store(self.result(row) + 4 * self.heads.padded, k.vector([peak, total.value.fold()]))
+
+    def gather(self) -> None:
+        k, heads = self.k, self.heads
+        fitting = (n * k.lanes for n in range(1, self._vectors + 1) if heads.padded % (n * k.lanes) == 0)
+        width = max(n for n in fitting if heads.item == 2 or n % 32 == 0 or 32 % n == 0)
+        columns = range(0, width, k.lanes)
+        with k.loop(0, heads.padded, width) as dimension:
+            totals = [[k.variable(k.zeros()) for _ in columns] for _ in self.rows]
+            with k.loop(self.low // PAGE * PAGE, self.high, PAGE) as base:
+                page, later = self._page(base), self._page(base + SEGMENT) - heads.values
+                weights = [self._score(row, base) for row in self.rows]
+                with k.loop((self.low - base).max(0), (self.high - base).min(PAGE)) as slot:
+                    for line in range(0, width * heads.item, 64):  # the keys of the next segment
+                        k.prefetch(heads.value(later, dimension, slot) + line)
+                    scales = [
+                        k.from_half(k.load(heads.scale(page, dimension // 32 + column // 32, slot, True), I16))
+                        if heads.item == 1
+                        else None
+                        for column in columns
+                    ]
+                    operands = [
+                        heads.load(k, heads.value(page, dimension + c, slot), scale)
+                        for c, scale in zip(columns, scales, strict=True)
+                    ]
+                    self._accumulate(totals, operands, [row + slot * 4 for row in weights])
+            for row in self.rows:
+                for column, total in zip(columns, totals[row], strict=True):
+                    k.store(self.result(row) + (dimension + column) * 4, total.value)
+
+
+@Kernel
+def attend(
+    k: Machine, heads: Heads, capped: bool, /, first: Value, last: Value, scratch: Value, *,
+    queries: Value, capacity: Value, items: Value, item_count: Value, partials: Value, layer: Value, window: Value, cap: Real,
+) -> None:  # fmt: skip
+    """Tasks are [KV head][item]. Query rows are [token][member of the group]."""
+    count = k.load(item_count)
+    with k.loop(first, last) as task:
+        head, item = task // count, Item(*k.load_row(items, task % count, len(Item._fields)))
+        rows = item.tokens * heads.group
+
+        def partial(row: Value) -> Value:
+            index = ((item.partial + row // heads.group) * heads.kv + head) * heads.group + row % heads.group
+            return partials + index * partial_size(heads)
+
+        with k.loop(0, rows) as row:
+            _clear(k, heads, partial(row))
+        with k.loop(item.first_segment * SEGMENT, item.last_segment * SEGMENT, SEGMENT) as segment:
+            done = k.variable(0)
+            for height in dict.fromkeys((TILE, heads.group % TILE or 1, 1)):
+                with k.repeat(lambda height=height: done.value + height <= rows):  # type: ignore[misc]
+                    top = done.value
+                    low = segment.max(item.position + top // heads.group + 1 - window)
+                    high = (segment + SEGMENT).min(item.position + (top + (height - 1)) // heads.group + 1)
+                    with k.when(low < high):
+                        tile = Tile(k, heads, height, item.pages, layer + head * heads.bytes, low, high, scratch)
+                        tile.score(queries + ((head * capacity + item.token) * heads.group + top) * (4 * heads.size))
+                        with k.loop(0, height) as row:
+                            tile.weigh(row, item.position + (top + row) // heads.group, window, cap if capped else None)
+                        tile.gather()
+                        with k.loop(0, height) as row:
+                            _merge(k, heads, partial(top + row), tile.result(row))
+                    done.value = top + height
+
+
+@Kernel
+def finish(
+    k: Machine,
+    heads: Heads,
+    /,
+    first: Value,
+    last: Value,
+    scratch: Value,
+    *,
+    partials: Value,
+    merges: Value,
+    out: Value,
+) -> None:
+    """Tasks are tokens. `merges` gives each one's partial results: (first, count, spacing)."""
+    count = heads.kv * heads.group
+    with k.loop(first, last) as token, k.loop(0, count) as head:
+        start, parts, spacing = k.load_row(merges, token, 3)
+        merged = partials + (start * count + head) * partial_size(heads)
+        with k.loop(1, parts) as part:
+            _merge(k, heads, merged, merged + part * spacing * (count * partial_size(heads)))
+        result = k.load(merged, F32.of(heads.size)) * (1.0 / k.load(merged + 4 * (heads.padded + 1), F32))
+        k.store(out + token * row_stride(count * heads.size) + head * (4 * heads.size), result)

@@ -1,0 +1,153 @@
+"""Kernels whose task is one token's row: embedding, norms, sums, and encoding a matrix's input.
+
+Rows are padded to whole strips, so a kernel may read and write whole vectors past a row's end. What it reads there is
+arbitrary, and is masked wherever it could reach a result.
+"""
+
+import functools
+import operator
+
+from qcandle.jit.compiler import Kernel, Real
+from qcandle.jit.isa import Machine
+from qcandle.jit.vector import F32, I8, I16, I32, Value
+from qcandle.kernels.cpu.panels import Encoding, Panel
+from qcandle.kernels.layout import SLAB, STRIP, layout_of
+from qcandle.quant.formats import BlockFormat, FloatFormat
+
+
+def row_stride(width: int) -> int:
+    """Bytes. The odd number of cache lines spreads a column over the cache's sets."""
+    return 4 * -(-width // STRIP) * STRIP + 64
+
+
+def _masked(k: Machine, row: Value, column: Value, width: int, shift: Value | None = None) -> Value:
+    values = k.load(row + column * 4, k.floats)
+    values = values if shift is None else values - shift
+    return (k.lane_numbers() + column.to(I32) < width).where(values, 0.0) if width % STRIP else values
+
+
+def _normalize(
+    k: Machine, x: Value, out: Value, width: int, center: bool, weight: Value, bias: Value, eps: Value
+) -> None:
+    def mean(square: bool, shift: Value | None) -> Value:
+        totals = [k.variable(k.zeros()) for _ in range(STRIP // k.lanes)]
+        with k.loop(0, width, STRIP) as column:
+            for part, total in enumerate(totals):
+                values = _masked(k, x, column + part * k.lanes, width, shift)
+                total.value = k.fma(values, values, total.value) if square else total.value + values
+        return functools.reduce(operator.add, (total.value for total in totals)).fold() / width
+
+    shift = mean(False, None) if center else None
+    variance = mean(True, shift)
+    factor = 1.0 / (variance + eps).sqrt() + variance * 0.0  # an overflow gives NaN, not a row of zeros
+    with k.loop(0, width, k.lanes) as column:
+        scaled = _masked(k, x, column, width, shift) * factor
+        k.store(out + column * 4, k.fma(scaled, *(k.load(array + column * 4, k.floats) for array in (weight, bias))))
+
+
+@Kernel
+def normalize(
+    k: Machine, width: int, run: int, center: bool, /, first: Value, last: Value, scratch: Value, *,
+    x: Value, out: Value, weight: Value, bias: Value, eps: Real,
+) -> None:  # fmt: skip
+    with k.loop(first, last) as row, k.loop(0, width, run) as start:
+        offset = row * row_stride(width) + start * 4
+        _normalize(k, x + offset, out + offset, run, center, weight, bias, eps)
+
+
+@Kernel
+def add(
+    k: Machine, width: int, /, first: Value, last: Value, scratch: Value, *, x: Value, y: Value, out: Value
+) -> None:
+    with k.loop(first * row_stride(width), last * row_stride(width), 4 * k.lanes) as offset:
+        k.store(out + offset, k.load(x + offset, k.floats) + k.load(y + offset, k.floats))
+
+
+@Kernel
+def select(
+    k: Machine, width: int, /, first: Value, last: Value, scratch: Value, *, x: Value, rows: Value, out: Value
+) -> None:
+    with k.loop(first, last) as row:
+        source, target = x + k.load(rows + row * 8) * row_stride(width), out + row * row_stride(width)
+        with k.loop(0, 4 * width, 4 * k.lanes) as offset:
+            k.store(target + offset, k.load(source + offset, k.floats))
+
+
+@Kernel
+def embed(
+    k: Machine, format: FloatFormat | BlockFormat, width: int, /, first: Value, last: Value, scratch: Value, *,
+    table: Value, rows: Value, out: Value, scale: Real,
+) -> None:  # fmt: skip
+    """Reads the repacked matrix, so a tied embedding is held once. The wanted row is a panel's first lane."""
+    layout = layout_of(format)
+    blocks = -(-width // layout.block)
+    with k.loop(first, last) as token, k.loop(0, blocks) as block:
+        row = k.load(rows + token * 8)
+        panel = Panel(k, format, table + (row // STRIP * blocks + block) * (STRIP * layout.size), row % STRIP)
+        target = out + token * row_stride(width) + block * (4 * layout.block)
+        if isinstance(format, FloatFormat):
+            with k.loop(0, layout.block) as column:
+                k.store(target + column * 4, panel.column(column)[0] * scale)
+            return
+        for quad in range(format.block // 4):
+            k.store(scratch + 4 * quad, panel.codes(quad, 0)[0])
+        for group in range(format.block // format.group):
+            step = (panel.d() * panel.scale(group).to(F32) if format.scales else panel.d())[0]
+            offset = k.zeros() if format.m is None else panel.m()
+            offset = (offset * panel.minimum(group).to(F32) if format.mins else offset)[0]
+            for column in range(group * format.group, (group + 1) * format.group, k.lanes):
+                levels = k.load(scratch + column, I8.of(k.lanes)).to(F32)
+                k.store(target + 4 * column, (levels * step + offset) * scale)
+
+
+def _encode_integers(k: Machine, encoding: Encoding, source: Value, target: Value) -> None:
+    peak = k.variable(k.constant(I32.of(32), 0))
+    with k.loop(0, encoding.block, 32) as column:  # compared as integers, NaN is the largest and reaches the scale
+        peak.value = peak.value.max(abs(k.load(source + column * 4, F32.of(32))).view(I32))
+    largest = peak.value.fold(Value.max).view(F32)
+    scale, inverse = largest / 127.0, 127.0 / largest.max(1e-30)
+    k.store(target + encoding.block, scale)
+    with k.loop(0, encoding.block, 32) as column:
+        codes = k.round_to_int(k.load(source + column * 4, F32.of(32)) * inverse).max(-128).min(127)
+        k.store(target + column, codes.to(I8))
+        pairs = k.load(target + column, I16.of(16))
+        pairs = (pairs << 8).shift_signed(8) + pairs.shift_signed(8)
+
+        def sums(span: int, lanes: int) -> list[Value]:
+            return [pairs.pick(range(start, start + span // 2)).fold(lanes=lanes) for start in range(0, 16, span // 2)]
+
+        if encoding.zero:
+            narrow = k.isa.dot == "pairs"
+            for index, total in enumerate(sums(encoding.span, 2 if narrow else 1)):
+                address = target + (column // encoding.span + index) * 4 + encoding.starts
+                k.store(address, (total if narrow else total.to(I32)) * -encoding.zero)
+        if encoding.summed == encoding.block:
+            k.store(target + encoding.sums, sums(32, 1)[0].to(F32) * scale)
+        elif encoding.summed:
+            for index, total in enumerate(sums(encoding.summed, 1)):
+                k.store(target + (column // encoding.summed + index) * 2 + encoding.sums, total)
+
+
+@Kernel
+def encode(
+    k: Machine, encoding: Encoding, width: int, center: bool | None, /, first: Value, last: Value, scratch: Value, *,
+    x: Value, rows: Value, out: Value, slab_bytes: Value, weight: Value, bias: Value, eps: Real,
+) -> None:  # fmt: skip
+    """Row `rows[i]` of x becomes input `i` of a product, after a norm unless `center` is None."""
+    with k.loop(first, last) as token:
+        source = x + k.load(rows + token * 8) * row_stride(width)
+        if center is not None:
+            _normalize(k, source, scratch, width, center, weight, bias, eps)
+            source = scratch
+        with k.loop(0, width, encoding.block) as column:
+            target = (
+                out
+                + column // SLAB * slab_bytes
+                + token * encoding.record
+                + column % SLAB // encoding.block * encoding.size
+            )
+            if encoding.integer:
+                _encode_integers(k, encoding, source + column * 4, target)
+            else:
+                for part in range(0, encoding.block, k.lanes):
+                    k.store(target + 4 * part, _masked(k, source, column + part, width))

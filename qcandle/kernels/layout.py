@@ -1,0 +1,110 @@
+"""How the native backends arrange a block's bits, so that a shift and a mask yield four codes as four bytes.
+
+A block becomes its scalars (`d`, `m`) and some 32-bit words, at its stored width. Backends interleave the words of 32
+rows, so that each vector lane or GPU thread is one row. Everything here is a list of bit numbers: `terms` turns such
+a list into shifts and masks, both to repack a file's blocks and to read the result.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qcandle.quant.formats import BlockFormat, Field, FloatFormat
+
+STRIP = 32
+"""Rows that are interleaved."""
+
+SLAB = 256
+"""Columns that a kernel takes at a time."""
+
+
+class Term(NamedTuple):
+    """`(source[word] << shift) & mask`; a negative shift is to the right."""
+
+    word: int
+    shift: int
+    mask: int
+
+
+def terms(bits: Sequence[int] | np.ndarray) -> list[Term]:
+    """The terms whose OR has source bit `bits[i]` (32 per word) as its bit `i`, and 0 where that is negative."""
+    masks: dict[tuple[int, int], int] = {}
+    for target, source in enumerate(map(int, bits)):
+        if source >= 0:
+            key = (source // 32, target - source % 32)
+            masks[key] = masks.get(key, 0) | 1 << target
+    return [Term(*key, mask) for key, mask in masks.items()]
+
+
+def _side_by_side(elements: np.ndarray, spacing: int) -> list[Term]:
+    return terms(np.pad(elements, ((0, 0), (0, spacing - elements.shape[1])), constant_values=-1).ravel())
+
+
+class Layout:
+    def __init__(self, format: FloatFormat | BlockFormat) -> None:
+        self.format, self.words = format, 0
+        self._origins: dict[int, int] = {}  # bit of our words: bit of the file's block
+        if isinstance(format, FloatFormat):
+            self.block, self.file_size = 32, 32 * format.size
+            self.scalars = [(column * format.size, format.size) for column in range(32)]  # (file offset, bytes)
+        else:
+            self.block, self.file_size = format.block, format.size
+            self.scalars = [(format.d, 2 if format.d_kind == "f16" else 1)] + [(m, 2) for m in [format.m] if m]
+            self._scales, self._mins = self._place_groups([format.scales, format.mins])
+            self._codes = self._place_codes(format.codes)
+        self.head = sum(size for _, size in self.scalars)
+        self.size = self.head + 4 * self.words
+
+    def quad(self, index: int) -> list[Term]:
+        """Codes 4 * index to 4 * index + 3, a byte each."""
+        return _side_by_side(self._codes[4 * index : 4 * index + 4], 8)
+
+    def scale(self, group: int) -> list[Term]:
+        return terms(self._scales[group])
+
+    def minimum(self, group: int, count: int = 1) -> list[Term]:
+        """One group's min, or two in 16 bits each."""
+        return _side_by_side(self._mins[group : group + count], 16)
+
+    def repacked(self, word: int) -> list[Term]:
+        """A word from the file's block. Here a term's `word` is the byte offset of an unaligned 32-bit load."""
+        assert isinstance(self.format, BlockFormat)
+        phase, bits = self.format.codes.planes[0].starts[0] // 8 % 4, []
+        for origin in (self._origins.get(bit, -1) for bit in range(32 * word, 32 * word + 32)):
+            offset = min(max((origin // 8 - phase) // 4 * 4 + phase, 0), self.file_size - 4)
+            bits.append(origin if origin < 0 else 32 * offset + origin - 8 * offset)
+        return terms(bits)
+
+    def _place(self, field: Field, bits: np.ndarray) -> np.ndarray:
+        self._origins.update(zip(bits.ravel().tolist(), field.bits.ravel().tolist(), strict=True))
+        return bits
+
+    def _place_groups(self, fields: list[Field | None]) -> list[np.ndarray]:
+        """Even groups run through the low halves of the words and odd ones through the high, so pairs are cheap."""
+        placed, used = [], 0
+        for field in fields:
+            if field is None:
+                placed.append(np.empty(0))
+                continue
+            group = np.arange(field.count)[:, None]
+            position = used + group // 2 * field.width + np.arange(field.width)
+            placed.append(self._place(field, position // 16 * 32 + group % 2 * 16 + position % 16))
+            used += field.count // 2 * field.width
+        self.words += -(-used // 16)
+        return placed
+
+    def _place_codes(self, field: Field) -> np.ndarray:
+        """Planes of 8, 4, 2 or 1 bits. Byte `i` of a word serves code `i` of each of several quads."""
+        (quad, byte), planes = np.divmod(np.arange(field.count)[:, None], 4), []
+        for width in (width for width in (8, 4, 2, 1) if field.width & width):
+            word, place = np.divmod(quad, 8 // width)
+            planes.append(32 * (self.words + word) + 8 * byte + place * width + np.arange(width))
+            self.words += field.count * width // 32
+        return self._place(field, np.hstack(planes))
+
+
+@functools.cache
+def layout_of(format: FloatFormat | BlockFormat) -> Layout:
+    return Layout(format)

@@ -1,0 +1,70 @@
+"""Every CPU kernel, on every instruction set that this machine runs, against the numpy backend."""
+
+import numpy as np
+import pytest
+
+from qcandle.jit import isa
+from qcandle.kernels.cpu import CpuBackend
+from qcandle.quant import codec
+from qcandle.quant.formats import FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
+from qcandle.quant.tensor import Tensor
+from tests.support import programs
+from tests.support.oracles import relative_error
+
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+
+
+@pytest.fixture(autouse=True, params=[each.name for each in isa.available()])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("QCANDLE_ISA", request.param)
+
+
+def check(program, pieces, tolerance, cache_type="f16", tokens=programs.TOKENS):
+    """Close to the numpy backend, and the same bits at once on one thread as in pieces on three."""
+    whole = programs.run(program, CpuBackend(program, cache_type, 1), [sum(pieces)], tokens)
+    assert relative_error(whole, programs.expected(program, sum(pieces), cache_type, tokens)) < tolerance
+    assert np.array_equal(programs.run(program, CpuBackend(program, cache_type, 3), pieces, tokens), whole)
+
+
+@each_format
+def test_embedding(format):
+    check(programs.embedding(format), [71], 1e-7, tokens=list(range(71)))
+
+
+@each_format
+def test_product(format):
+    check(programs.product(format), [1, 1, 2, 3, 5, 8, 9, 13, 29], 2e-6, tokens=list(range(71)))
+
+
+@pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=str)
+def test_extreme_codes_do_not_overflow(format):
+    columns = programs.columns_for(format)
+    fields = codec.unpack(format, programs.random_tensor(format, (2, columns)).read(0, 2))
+    fields.codes.reshape(2, -1)[:] = [[np.argmin(format.levels)], [np.argmax(format.levels)]]
+    matrix = Tensor.from_bytes(format, (2, columns), codec.pack(format, fields))
+    check(programs.product(format, matrix), [1, 1, 10], 1e-5, tokens=list(range(12)))
+
+
+@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu")])
+def test_norms_activations_and_sums(center, activation):
+    check(programs.feed_forward(center, activation), [1, 4, 20], 1e-5)
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("name", programs.ATTENTIONS)
+def test_attention(name, cache_type):
+    check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, cache_type)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_experts(normalize):
+    check(programs.experts(normalize), [1, 2, 40], 1e-5)
+
+
+def test_quantized_experts():
+    check(programs.experts(True, (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 40], 0.02)
+
+
+@pytest.mark.parametrize(("floats", "tolerance"), [(True, 5e-4), (False, 0.07)])  # int8 inputs add noise at each matrix
+def test_whole_model(floats, tolerance):
+    check(programs.model(floats=floats), [1, 3, 70, 1, 200, 1], tolerance)
