@@ -1,6 +1,9 @@
 """How vocabularies spell text."""
 
+import re
+
 SPACE = "▁"  # SentencePiece's
+NOT_UTF8 = re.compile("[\ud800-\udfff]")  # how Python keeps bytes that it could not decode
 
 # Byte-level BPE spells each byte with one printable character: itself where it is one, else the next from U+0100.
 _HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from qcandle.errors import QcandleError
 from qcandle.text import alphabet, pretokenizers
 from qcandle.text.alphabet import SPACE
 from qcandle.text.merges import cached_merges
@@ -17,7 +18,7 @@ Encode = Callable[[str], list[int]]
 
 # Building the whole model takes longer than the rest of start-up, so the first few short texts do without it.
 SHORT_TEXTS, SHORT_LENGTH = 4, 4000
-_WORDS = pretokenizers.split(f"{SPACE}*[^{SPACE}]+")
+_WORDS = pretokenizers.split(f"{SPACE}+[^{SPACE}]*")
 
 
 def compile_spec(spec: Spec) -> Encode:
@@ -31,6 +32,8 @@ def compile_spec(spec: Spec) -> Encode:
     except BaseException as error:  # it raises bare `Exception`s, and its panics are not even that
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
+        if "v1 cannot load" in str(error):
+            raise QcandleError(f"{error}. Run `pip install 'tokenizers<1'` to use this model.") from None
         raise ValueError(re.sub(r" at line \d+ column \d+", "", str(error))) from None
     return lambda text: built.encode(text, add_special_tokens=False).ids
 
@@ -90,10 +93,12 @@ class Bpe:
     def _model(self, ids: list[int], merges: list[str]) -> Encode:
         vocabulary = self._vocabulary
         vocab = {vocabulary.tokens[id]: id for id in ids} | vocabulary.of_kind(Kind.BYTE)
-        hidden = {"", *vocabulary.control, *re.findall("[^\0]*[\ud800-\udfff][^\0]*", _if_not_utf8("\0".join(vocab)))}
+        if not vocabulary.byte_level:  # merges may use a user-defined token that the file spells with spaces
+            vocab = {token.replace(" ", SPACE): id for token, id in vocabulary.user_defined.items()} | vocab
+        hidden = {"", *vocabulary.control, *filter(alphabet.NOT_UTF8.search, vocab)}
         for token in hidden:
             vocab.pop(token, None)
-        model = {"type": "BPE", "vocab": vocab, "merges": _without(hidden.__contains__, merges)}
+        model: Spec = {"type": "BPE", "vocab": vocab, "merges": _without(hidden.__contains__, merges)}
         steps = list(vocabulary.pre.steps)
         if vocabulary.byte_level:
             model["ignore_merges"] = vocabulary.pre.ignore_merges
@@ -112,14 +117,6 @@ class Bpe:
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None,
             }
         )
-
-
-def _if_not_utf8(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text
-    return ""
 
 
 class EmbeddedBpe:

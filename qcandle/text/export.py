@@ -26,7 +26,7 @@ MAX_TOKENS = 1 << 22
 
 
 def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> Metadata:
-    """`path` is a checkpoint's folder, or a tokenizer file in one. The vocabulary is padded to the embedding's `rows`."""
+    """`path` is a checkpoint's folder, or a tokenizer file in one. The vocabulary is padded to `rows`."""
     file = _tokenizer_file(Path(path))
     folder = file.parent
     config = _optional(folder / "special_tokens_map.json")
@@ -36,9 +36,8 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
         _add_configured_tokens(source, folder, config, replace=file.suffix != ".json")
         tokens = _rows(source, rows, file)
         roles = _role_keys(source, tokens, folder, config, bos_by_default=file.suffix != ".json")
-        templates = checkpoint_templates(folder, config)
 
-    metadata = source.metadata | roles | templates
+    metadata = source.metadata | roles | checkpoint_templates(folder)
     sentencepiece = metadata[GGML + "model"] == "llama"
     # llama.cpp looks for user-defined tokens before it replaces the spaces of a text.
     spaced = [t.text.replace(SPACE, " ") if sentencepiece and t.kind == Kind.USER_DEFINED else t.text for t in tokens]
@@ -46,9 +45,14 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
     metadata[GGML + "token_type"] = np.array([token.kind for token in tokens], np.int32)
     if sentencepiece:
         metadata[GGML + "scores"] = np.array([token.score for token in tokens], np.float32)
-    for side in ("lstrip", "rstrip"):
-        if ids := [id for id, token in enumerate(tokens) if getattr(token, side)]:
-            metadata[f"{OURS}{side}_token_ids"] = np.array(ids, np.int32)
+    marked = {
+        "lstrip": [token.lstrip for token in tokens],
+        "rstrip": [token.rstrip for token in tokens],
+        "unescaped": [token.text != text for token, text in zip(tokens, spaced, strict=True)],
+    }
+    for name, flags in marked.items():
+        if any(flags):
+            metadata[f"{OURS}{name}_token_ids"] = np.flatnonzero(flags).astype(np.int32)
     metadata[OURS + "version"] = np.uint32(1)
     return metadata
 

@@ -22,8 +22,8 @@ def _byte_level(use_regex: bool) -> Step:
     return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
 
 
-def _patterns(*patterns: str) -> tuple[Step, ...]:
-    return (*map(split, patterns), _byte_level(use_regex=False))
+def _patterns(*patterns: str | Step) -> tuple[Step, ...]:
+    return (*(split(p) if isinstance(p, str) else p for p in patterns), _byte_level(use_regex=False))
 
 
 def _digits(individual: bool) -> Step:
@@ -64,14 +64,10 @@ def _cased_words(number: str, suffix: str) -> tuple[Step, ...]:
 
 
 _GPT2 = _byte_level(use_regex=True)
-_FALCON = (
-    {"type": "Punctuation", "behavior": "Contiguous"},
-    _GPT2,
-    _digits(individual=False),
-    split("[0-9][0-9][0-9]"),
-)
-_DEEPSEEK_LLM = _patterns(r"[\r\n]", rf"\s?[{_CASED}]+", "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", _CJK)
-_DEEPSEEK_CODER = _patterns(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK)
+_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_PUNCTUATION = {"type": "Punctuation", "behavior": "Contiguous"}
+_TRIPLES = "[0-9][0-9][0-9]"
+_DEEPSEEK_LLM = (r"[\r\n]", rf"\s?[{_CASED}]+", "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", _CJK)
 _DEEPSEEK_V3 = _patterns(
     _THREE,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -84,8 +80,8 @@ _BAILING = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p
 _TABLE = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling roberta-bpe": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
-    "smollm starcoder refact codeshell minerva-7b mellum2": PreTokenizer((_digits(individual=True), _GPT2)),
-    "command-r exaone": PreTokenizer((_digits(individual=True), _GPT2), nfc=True),
+    "smollm starcoder refact codeshell minerva-7b mellum2 exaone": PreTokenizer((_digits(individual=True), _GPT2)),
+    "command-r": PreTokenizer((_digits(individual=True), _GPT2), nfc=True),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
         _words(_THREE), ignore_merges=True, add_bos=True
     ),
@@ -93,28 +89,29 @@ _TABLE = {
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_words(_THREE)),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer(_words(_ONE), nfc=True),
     "stablelm2 hunyuan grok-2 solar-open kormo": PreTokenizer(_words(_ONE)),
-    "qwen35": PreTokenizer(_words(_ONE, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"), nfc=True),
-    "seed-coder": PreTokenizer(_words(r"\p{N}{1}", symbols=r" ?[^\s\p{L}\p{N}\r\n]+"), nfc=True),
+    "qwen35": PreTokenizer(_words(_ONE, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "seed-coder": PreTokenizer(_words(r"\p{N}{1}", symbols=r" ?[^\s\p{L}\p{N}\r\n]+")),
     "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_cased_words(_THREE, _SUFFIX + "?")),
     "tekken pixtral": PreTokenizer(_cased_words(_ONE, ""), ignore_merges=True, add_bos=True),
-    "falcon": PreTokenizer(_FALCON),
-    "deepseek-llm": PreTokenizer((*_DEEPSEEK_LLM[:-1], _digits(individual=True), _DEEPSEEK_LLM[-1])),
-    "deepseek-coder": PreTokenizer((*_DEEPSEEK_CODER[:-1], _digits(individual=True), _DEEPSEEK_CODER[-1])),
+    "falcon": PreTokenizer(_patterns(_PUNCTUATION, _GPT2_PATTERN, _TRIPLES)),
+    "deepseek-llm": PreTokenizer(_patterns(*_DEEPSEEK_LLM, r"\p{N}+")),
+    "deepseek-coder": PreTokenizer(_patterns(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _digits(individual=True))),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
-    "bailingmoe bailingmoe2 llada-moe": PreTokenizer(_patterns(_BAILING), nfc=True),
+    "bailingmoe bailingmoe2 llada-moe": PreTokenizer(_patterns(_BAILING)),
     "bloom poro-chat gpt3-finnish": PreTokenizer(_patterns(_BLOOM)),
-    "viking": PreTokenizer((split(_BLOOM), _digits(individual=True), _byte_level(use_regex=False))),
-    "default": PreTokenizer(
-        _patterns(
-            r"[\p{P}$+<=>^~|]+",
-            r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)",
-            r"\p{N}+",
-            "[0-9][0-9][0-9]",
-        )
-    ),
+    "viking": PreTokenizer(_patterns(_BLOOM, _digits(individual=True))),
+    "default": PreTokenizer(_patterns(r"[\p{P}$+<=>^~|]+", _GPT2_PATTERN, r"\p{N}+", _TRIPLES)),
 }
 NAMED = {name: pre for names, pre in _TABLE.items() for name in names.split()}
 NONE = PreTokenizer(())
+
+# These sources cut in a few more places than their names do. A vocabulary trained that way has no merge across
+# those places, so the ids are the same. `tokenizers` 1.0 cannot even run Falcon's, with steps after ByteLevel.
+_SOURCES = (
+    ("falcon", (_PUNCTUATION, _GPT2, _digits(individual=False), split(_TRIPLES))),
+    ("falcon", (_PUNCTUATION, _GPT2, split(_TRIPLES))),
+    ("deepseek-llm", _patterns(*_DEEPSEEK_LLM, _digits(individual=True))),
+)
 
 
 def by_name(name: str) -> PreTokenizer:
@@ -142,7 +139,9 @@ def flatten(component: Step | None) -> list[Step]:
 def names_of(steps: list[Step]) -> list[str]:
     """The names under which llama.cpp splits text as `steps` do."""
     plain = tuple(map(_canonical, steps))
-    return [name for name, pre in NAMED.items() if pre.steps == plain]
+    folded = (*plain[:-2], _GPT2) if plain[-2:] == _patterns(_GPT2_PATTERN) else plain
+    known = (*((name, pre.steps) for name, pre in NAMED.items()), *_SOURCES)
+    return [name for name, other in known if other in (plain, folded)]
 
 
 def _canonical(step: Step) -> Step:

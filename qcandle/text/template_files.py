@@ -30,13 +30,13 @@ def read_text(path: Path) -> str:
     return re.sub("\r\n?", "\n", text)
 
 
-def checkpoint_templates(folder: Path, config: dict) -> Metadata:
+def checkpoint_templates(folder: Path) -> Metadata:
     """The keys for a checkpoint's templates. As in transformers, Jinja files win over tokenizer_config.json."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     files["default"] = folder / "chat_template.jinja"
-    templates = {name: read_text(path) for name, path in files.items() if path.is_file()} or _of_config(config)
-    if not templates and (folder / "chat_template.json").is_file():  # a multimodal checkpoint's processor
-        templates = _of_config(read_json(folder / "chat_template.json"))
+    templates = {name: read_text(path) for name, path in files.items() if path.is_file()}
+    for name in ("tokenizer_config.json", "chat_template.json"):  # the second is a multimodal checkpoint's
+        templates = templates or _of_config(folder / name)
     named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in templates.items() if name != "default"}
     metadata: Metadata = {f"{KEY}.{name}": source for name, source in named.items()}
     if named:
@@ -46,13 +46,13 @@ def checkpoint_templates(folder: Path, config: dict) -> Metadata:
     return metadata
 
 
-def _of_config(config: dict) -> Templates:
-    found = config.get("chat_template") or {}
+def _of_config(path: Path) -> Templates:
+    found = (read_json(path) if path.is_file() else {}).get("chat_template") or {}
     if isinstance(found, list):
         found = {str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)} or found
-    templates = found if isinstance(found, dict) else {"default": found}
+    templates: dict = found if isinstance(found, dict) else {"default": found}
     if not all(isinstance(source, str) for source in templates.values()):
-        raise QcandleError("The JSON file's chat_template is neither a string nor a list of named templates. Fix it.")
+        raise QcandleError(f"The chat_template in {path} is neither a string nor a list of named templates. Fix it.")
     return templates
 
 
@@ -75,7 +75,7 @@ def choose(metadata: Metadata, choice: str | os.PathLike[str] | None) -> Templat
     if not os.path.exists(path):
         others = f" This model also has: {', '.join(own)}." if own.keys() - {"default"} else ""
         raise QcandleError(f"The chat template '{choice}' is neither built in nor a file. Pass {FLAG}.{others}")
-    templates = _of_config(read_json(path)) if path.suffix.lower() == ".json" else {"default": read_text(path)}
+    templates = _of_config(path) if path.suffix.lower() == ".json" else {"default": read_text(path)}
     if "messages" not in templates.get("default", ""):
         raise QcandleError(f"{path} holds no chat template that uses `messages`. Pass {FLAG}.")
     return templates

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from qcandle.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.added import AddedTokens
-from qcandle.text.alphabet import SPACE
+from qcandle.text.alphabet import NOT_UTF8, SPACE
 from qcandle.text.bpe import Bpe, EmbeddedBpe
 from qcandle.text.charsmap import Charsmap
 from qcandle.text.decoder import Decoder, token_bytes
@@ -24,7 +24,9 @@ class Tokenizer:
         self.control_ids: frozenset[int] = frozenset(vocabulary.control.values())
 
         user_defined = {} if vocabulary.embedded else vocabulary.user_defined
-        if not vocabulary.byte_level:  # files spell their spaces either way
+        # SentencePiece finds them after it has replaced spaces, and a tokenizer.json (which has merges) before.
+        self._one_space = not (vocabulary.byte_level or vocabulary.merges or vocabulary.embedded)
+        if self._one_space:
             user_defined = {token.replace(SPACE, " "): id for token, id in user_defined.items()}
         self._control = AddedTokens(vocabulary.control, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
         self._user_defined = AddedTokens(user_defined, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
@@ -63,7 +65,7 @@ class Tokenizer:
 
     def _encode(self, text: str, parse_special: bool, unmask: Callable[[str], str] = str) -> list[int]:
         """`unmask` rewrites the text between control tokens, too late for it to become one."""
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # undecodable input, which has no UTF-8
+        text = NOT_UTF8.sub("\ufffd", text)
         pieces: list[str | int] = []
         for run in self._control.split(text) if parse_special else filter(None, [text]):
             pieces += self._pieces(unmask(run), first=not pieces) if isinstance(run, str) else [run]
@@ -79,12 +81,12 @@ class Tokenizer:
             run = self._charsmap.normalize(run)
         if vocabulary.squeeze_spaces:
             run = re.sub(" +", " ", run).lstrip(" ").rstrip(" " + SPACE)
-        if not vocabulary.byte_level and not vocabulary.embedded:
+        if self._one_space:
             run = run.replace(SPACE, " ")
         if prefix == Prefix.CONTROL and run:
             run = " " + run
         for index, piece in enumerate(self._user_defined.split(run)):
             wanted = prefix == Prefix.MISSING or (prefix == Prefix.FIRST and first and index == 0)
-            if isinstance(piece, str) and (prefix == Prefix.ALWAYS or (wanted and piece[0] != " ")):
+            if isinstance(piece, str) and (prefix == Prefix.ALWAYS or (wanted and piece[0] not in (" ", SPACE))):
                 piece = " " + piece
             yield piece

@@ -34,8 +34,12 @@ def read_spec(spec: Spec, path: Path) -> Source:
             f"{path} is a {kind if kind != 'BPE' else 'word-level BPE'} tokenizer. "
             "qcandle supports byte-level BPE and SentencePiece BPE: use a model with one of those."
         )
-    compile_spec(spec)  # the library's own checks
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    for left, right in pairs:
+        if not all(token in model["vocab"] for token in (left, right, left + right)):
+            raise ValueError(f"the merge '{left} {right}' needs tokens that it does not have")
+    if not all(type(id) is int for id in model["vocab"].values()):
+        raise TypeError("its token ids are not all integers")
     merges = [f"{left} {right}" for left, right in pairs if " " not in left + right]
     source = Source({id: Token(text) for text, id in model["vocab"].items()}, {GGML + "merges": merges})
     if model.get("unk_token") in model["vocab"]:
@@ -47,11 +51,12 @@ def read_spec(spec: Spec, path: Path) -> Source:
 
     named = (_byte_level if byte_level else _sentencepiece)(source, model, normalizers, steps)
     options = any(
-        entry.get("single_word") or (entry.get("normalized") and _PREPEND in normalizers)
+        entry.get("single_word") or (entry.get("normalized") and _changes(normalizers, entry["content"]))
         for entry in added
         if not entry.get("special") and not is_control(entry["content"])
     )
-    if not named or options or len(merges) < len(pairs) or model.get("continuing_subword_prefix"):
+    if not named or options or len(merges) < len(pairs):
+        compile_spec(spec)  # a file that the library refuses should fail now, not at the first prompt
         source.metadata[EMBEDDED] = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         log.warning(
             "llama.cpp has no name for the pre-tokenizer of %s, so the file embeds that tokenizer.json. "
@@ -59,6 +64,11 @@ def read_spec(spec: Spec, path: Path) -> Source:
             path,
         )
     return source
+
+
+def _changes(normalizers: list[Step], token: str) -> bool:
+    """Whether an added token that is matched after normalization is found in other places for that."""
+    return _PREPEND in normalizers or (_ESCAPE in normalizers and (SPACE in token or " " in token))
 
 
 def _byte_level(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:

@@ -10,6 +10,7 @@ from qcandle.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.report import log
 from qcandle.text import pretokenizers
+from qcandle.text.alphabet import SPACE
 
 GGML = "tokenizer.ggml."
 OURS = "tokenizer.qcandle."  # what GGUF has no key for
@@ -64,7 +65,7 @@ class Vocabulary:
             raise QcandleError(
                 "The file has no tokenizer. Pass --tokenizer with the model's tokenizer.json or tokenizer.model."
             )
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):  # the last is SentencePiece with a list of merges
             raise QcandleError(
                 f"The tokenizer kind '{model}' is not supported: qcandle reads byte-level BPE ('gpt2') and "
                 "SentencePiece BPE ('llama'). Use a model with one of those."
@@ -72,6 +73,8 @@ class Vocabulary:
         self.byte_level = model == "gpt2"
         self.tokens = self._strings("tokens")
         self.merges = self._strings("merges")  # "left right", best first
+        for id in self._ids("unescaped"):  # user-defined tokens whose SPACE was written as " " for llama.cpp
+            self.tokens[id] = self.tokens[id].replace(" ", SPACE)
         self.embedded: str = self._get(EMBEDDED, str, "")
         if self.byte_level and not self.embedded and GGML + "merges" not in metadata:
             raise damaged(f"{GGML}merges is missing")
