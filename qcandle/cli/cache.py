@@ -12,7 +12,7 @@ from qcandle.report import log, size
 
 # QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
 _MODEL = re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?")
-_ENTRY = re.compile(r"[0-9a-f]{32}(\.[\d-]+\.partial)?")
+_ENTRY = re.compile(r"(\w+_)?[0-9a-f]{32}(\.[\d-]+\.partial)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -103,6 +103,10 @@ def locate(
     from qcandle.loaders.hub import Repository
 
     source = Repository(repository[1])
-    if file := choose(source.name, source.files, quant, converting or not weights):
+    try:
+        file = choose(source.name, source.files, quant, converting or not weights)
+    except QcandleError as error:  # a listing of the cache is not all that there is to choose from
+        raise source.failure or error from None
+    if file:
         return source.fetch_file(file), None
     return source.fetch_checkpoint(weights, vet), quant

@@ -1,0 +1,35 @@
+import argparse
+import os
+
+import pytest
+
+from qcandle.cli import main
+from qcandle.cli.convert import byte_count
+from qcandle.loaders.gguf import read_gguf
+from qcandle.report import size
+from tests.support import files
+
+
+def test_a_dry_run_prints_what_a_real_one_writes(tmp_path, capsys):
+    output = tmp_path / "out.gguf"
+    command = [
+        "convert",
+        str(files.checkpoint(tmp_path / "m")),
+        "-q",
+        "q4_0",
+        "--tensor-type=attn_v=F16",
+        f"-o{output}",
+    ]
+    assert main([*command, "--dry-run"]) == 0 and os.listdir(tmp_path) == ["m"]
+    _, *rows, total = capsys.readouterr().out.splitlines()
+    assert main(command) == 0 and capsys.readouterr().out == f"{output}\n"
+    written = {name: tensor.format.name for name, tensor in read_gguf(output).tensors.items()}
+    assert {row.split()[0]: row.split()[-3] for row in rows} == written
+    assert written["blk.0.attn_v.weight"] == "F16" and size(output.stat().st_size) in total
+
+
+def test_sizes():
+    sizes = ["2GB", "2g", "1.5 GiB", "500", "10 kB"]
+    assert list(map(byte_count, sizes)) == [2 * 10**9, 2 * 10**9, 3 << 29, 500, 10_000]
+    with pytest.raises(argparse.ArgumentTypeError):
+        byte_count("1,5GB")

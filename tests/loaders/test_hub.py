@@ -1,0 +1,87 @@
+"""Each step is a new process, since huggingface_hub reads its settings when it is imported."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import qcandle
+from tests.support import files
+from tests.support.mock_hub import MockHub
+
+OPEN = """
+import sys
+from qcandle import QcandleError, resolve
+for name in sys.argv[1:]:
+    try:
+        print(resolve.open_model(name).tensors["blk.0.attn_q.weight"].format)
+    except QcandleError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = MockHub(tmp_path / "hub")
+    settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    settings |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+
+    def open(*names, **more):
+        command = [sys.executable, "-c", OPEN, *names]
+        return subprocess.check_output(command, env=settings | more, text=True, cwd=tmp_path).splitlines()
+
+    server.open = open
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_quant_asked_for_is_downloaded_and_then_works_offline(hub, tmp_path):
+    source, folder = files.saved(tmp_path / "m.gguf", files.small_model()), hub.root / "me" / "m-GGUF"
+    qcandle.convert(source, folder / "m.Q4_0.gguf", "Q4_0")
+    qcandle.convert(source, folder / "m.Q5_0.gguf", "Q5_0")
+    qcandle.convert(source, folder / "big" / "m-f16.gguf", "F16", split_size=150_000)
+    *found, absent, misspelt = hub.open("me/m-GGUF:f16", "hf.co/me/m-GGUF", "me/m-GGUF:Q6_K", "me/m-GUFF")
+    assert found == ["F16", "Q4_0"]
+    assert hub.downloads == ["big/m-f16-00001-of-00002.gguf", "big/m-f16-00002-of-00002.gguf", "m.Q4_0.gguf"]
+    assert "has no Q6_K" in absent and "F16, Q4_0, Q5_0" in absent
+    assert "Check the spelling" in misspelt
+
+    assert hub.open("me/m-GGUF:Q4_0", HF_HUB_OFFLINE="1") == ["Q4_0"]
+    hub.down = True
+    cached, *others = hub.open("me/m-GGUF:F16", "me/m-GGUF:Q5_0", "me/other")
+    assert cached == "F16" and all("Check the connection" in message for message in others)
+
+
+def test_checkpoints_download_what_conversion_reads(hub):
+    folder = files.checkpoint(hub.root / "me" / "m", shards=2)
+    needed = sorted(os.listdir(folder))
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling_m.py"):
+        (folder / name).write_text("never read")
+    assert hub.open("me/m", "me/m:q4_0") == ["Q8_0", "Q4_0"]
+    hub.commit = "2" * 40  # a new commit with the same files
+    assert hub.open("me/m") == ["Q8_0"]
+    assert sorted(hub.downloads) == needed
+    hub.down = True
+    assert hub.open("me/m:Q5_0") == ["Q5_0"]
+
+
+def test_refusals_come_before_any_weights_are_downloaded(hub):
+    owner = hub.root / "me"
+    files.checkpoint(owner / "gated")
+    files.checkpoint(owner / "awq", edit=lambda _, config: config.update(quantization_config={"quant_method": "awq"}))
+    files.checkpoint(owner / "mamba", edit=lambda _, config: config.update(model_type="mamba"))
+    (files.checkpoint(owner / "pickle") / "model.safetensors").rename(owner / "pickle" / "pytorch_model.bin")
+    (files.checkpoint(owner / "part", shards=2) / "model-00002-of-00002.safetensors").unlink()
+    causes = {
+        "gated": "hf auth login",
+        "awq": "AWQ",
+        "mamba": "'mamba'",
+        "pickle": "pickled",
+        "part": "lacks model-00002",
+    }
+    for message, cause in zip(hub.open(*(f"me/{name}" for name in causes)), causes.values(), strict=True):
+        assert cause in message
+    assert all(name.endswith(".json") for name in hub.downloads)
+    assert hub.open("me/gated", HF_TOKEN="let-me-in") == ["Q8_0"]
