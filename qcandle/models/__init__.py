@@ -1,5 +1,6 @@
 """The architectures, and how a file of one becomes a program."""
 
+from collections.abc import Sized
 from itertools import chain
 from numbers import Integral
 
@@ -27,6 +28,8 @@ def build(file: ModelFile, context: int | None = None) -> tuple[Program, int]:
     hp = Hyperparameters.read(settings)
     divisors = [Weight(name, "", (hp.rotated // 2,), optional=True) for name in rope.TENSORS if architecture.rope]
     tensors = weights.checked(settings, chain(architecture.tensors(hp), divisors), file.tensors)
+    if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), Sized) and len(tokens) > hp.vocabulary:
+        raise settings.error(f"the tokenizer has {len(tokens)} tokens, but the embedding has only {hp.vocabulary} rows")
     context = rope.default_context(settings, hp, tensors) if context is None else _checked(context, architecture, hp)
 
     table = architecture.weights(hp)

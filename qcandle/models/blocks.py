@@ -46,14 +46,18 @@ def fused_qkv(hp: Hyperparameters, source: str, transform: Transform | None = No
     return Weight("blk.{}.attn_qkv", source, (sum(parts.values()), hp.width), transform, bias, parts=parts)
 
 
+def gated_weights(hp: Hyperparameters) -> list[Weight]:
+    return [
+        Weight("blk.{}.ffn_gate", "layers.{}.mlp.gate_proj", (hp.hidden, hp.width), bias="optional"),
+        Weight("blk.{}.ffn_up", "layers.{}.mlp.up_proj", (hp.hidden, hp.width), bias="optional"),
+        Weight("blk.{}.ffn_down", "layers.{}.mlp.down_proj", (hp.width, hp.hidden), bias="optional"),
+    ]
+
+
 def feed_forward_weights(hp: Hyperparameters) -> list[Weight]:
-    inward, outward = (hp.hidden, hp.width), (hp.width, hp.hidden)
     if not hp.experts:
-        return [
-            Weight("blk.{}.ffn_gate", "layers.{}.mlp.gate_proj", inward, bias="optional"),
-            Weight("blk.{}.ffn_up", "layers.{}.mlp.up_proj", inward, bias="optional"),
-            Weight("blk.{}.ffn_down", "layers.{}.mlp.down_proj", outward, bias="optional"),
-        ]
+        return gated_weights(hp)
+    inward, outward = (hp.hidden, hp.width), (hp.width, hp.hidden)
     usual, mixtral = "layers.{}.mlp", "layers.{}.block_sparse_moe"
     return [
         Weight("blk.{}.ffn_gate_inp", f"{usual}.gate|{mixtral}.gate", (hp.experts, hp.width)),

@@ -18,7 +18,7 @@ def _gemma2_weights(hp: Hyperparameters) -> list[Weight]:
         *blocks.attention_weights(hp),
         Weight("blk.{}.post_attention_norm", "layers.{}.post_attention_layernorm", (hp.width,), plus_one),
         Weight("blk.{}.ffn_norm", "layers.{}.pre_feedforward_layernorm", (hp.width,), plus_one),
-        *blocks.feed_forward_weights(hp),
+        *blocks.gated_weights(hp),
         Weight("blk.{}.post_ffw_norm", "layers.{}.post_feedforward_layernorm", (hp.width,), plus_one),
     ]
 

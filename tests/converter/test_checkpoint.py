@@ -34,8 +34,9 @@ def edit_tensors(folder, change):
 
 
 def assert_matches(folder, model, tokens=tiny.TOKENS, context=128):
-    actual = tiny.logits(from_checkpoint(folder), tokens, context=context)
-    assert relative_error(actual, tiny.transformers_logits(model, tokens)) < 1e-2
+    file, expected = from_checkpoint(folder), tiny.transformers_logits(model, tokens)
+    for device in tiny.BACKENDS:
+        assert relative_error(tiny.logits(file, tokens, device, context), expected) < 1e-2
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])

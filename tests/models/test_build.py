@@ -190,6 +190,13 @@ def test_extra_tensors_are_refused_unless_known():
         models.build(edited(file, tensors={"blk.0.attn_sinks.weight": ones(8)}))
 
 
+def test_more_tokens_than_embedding_rows():
+    file = tiny_model()
+    file.metadata["tokenizer.ggml.tokens"] = ["a"] * 257
+    with pytest.raises(QcandleError, match="257 tokens, but the embedding has only 256 rows"):
+        models.build(file)
+
+
 def test_a_tensor_type_that_cannot_run_is_named():
     file = tiny_model()
     integers = replace(file.tensors["blk.0.attn_q.weight"], format=formats.Format("I32", 26, 1, 4))

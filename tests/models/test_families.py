@@ -1,5 +1,6 @@
 """Each family against transformers, with a prompt longer than its window and its original context."""
 
+import numpy as np
 import pytest
 
 from qcandle.converter.checkpoint import from_checkpoint
@@ -29,6 +30,14 @@ def test_the_comparison_fails_without_the_feature(checkpoint, monkeypatch, name,
     folder, expected = checkpoint(name)
     file = VARIANTS[name].switches[feature](folder, monkeypatch)
     assert relative_error(tiny.logits(file, context=CONTEXT), expected) > 2 * LIMIT
+
+
+@pytest.mark.parametrize("device", tiny.NATIVE)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_quantized_weights_agree_with_the_numpy_backend(architecture, device):
+    """The median leaves out the few tokens for which rounding chooses another expert."""
+    file = tiny.tiny_model(architecture, "Q8_0", window=24)
+    assert np.median(list(map(relative_error, tiny.logits(file, device=device), tiny.logits(file)))) < 0.04
 
 
 def test_every_architecture_has_a_variant():

@@ -33,7 +33,7 @@ def test_divergence_from_transformers(tmp_path, repository, quant):
     file = read_gguf(qcandle.convert(repository, tmp_path / "model.gguf", quant=quant))
     tokens = prose(repository)
     expected = tiny.transformers_logits(in_float32(repository), tokens)
-    for device in tiny.BACKENDS:
+    for device in tiny.NATIVE:
         divergence = mean_divergence(expected, tiny.logits(file, tokens, device))
         print(f"{repository} {quant} on {device}: {divergence:.2g}")
         assert divergence <= 1e-3
@@ -67,7 +67,7 @@ def test_q4_k_m_strays_from_its_own_weights_no_more_than_in_llama_cpp(tmp_path):
     expected = tiny.transformers_logits(dequantized(path), tokens)
     theirs = mean_divergence(expected, llama_cpp_logits(path, tokens))
     assert theirs < 0.01  # so the reference does hold the same weights
-    for device in tiny.BACKENDS:
+    for device in tiny.NATIVE:
         ours = mean_divergence(expected, tiny.logits(read_gguf(path), tokens, device))
         print(f"{SMOL} Q4_K_M on {device}: {ours:.2g}, llama.cpp: {theirs:.2g}")
         assert ours <= 1.25 * theirs

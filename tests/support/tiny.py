@@ -14,6 +14,8 @@ from qcandle.quant.tensor import Tensor
 BACKENDS = ["numpy", "cpu"]
 """The devices on which every model is tested."""
 
+NATIVE = [device for device in BACKENDS if device != "numpy"]
+
 TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
 
