@@ -113,7 +113,7 @@ def load(
     and `rope_base` are for the older files that do not store them.
     """
     parallel = checked_number("parallel", parallel, int, 1)
-    threads = None if threads is None else checked_number("threads", threads, int, 1)
+    threads = None if threads is None else checked_number("threads", threads, int, 1)  # a conversion uses them too
     file = resolve.open_model(model, tokenizer, threads, norm_eps=norm_eps, rope_base=rope_base)
     program, context = models.build(file, context)
     drafters: list[Drafter] = [Lookup()] if lookup else []

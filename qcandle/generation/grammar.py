@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import llguidance
@@ -23,25 +22,36 @@ def json_rule(schema: Mapping[str, Any]) -> str:
         raise QcandleError(f"The JSON schema is not JSON: {error}.") from None
 
 
+class _Description:
+    """What `llguidance.TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.end_ids)
+        self.tokens = [tokenizer.token_bytes(token, special=True) for token in range(len(tokenizer))]
+        padding = {token for token, piece in enumerate(self.tokens) if not piece}
+        self.special_token_ids = sorted(padding | tokenizer.control_ids | tokenizer.end_ids)
+        for token in self.special_token_ids:
+            self.tokens[token] = b"\xff" + (self.tokens[token] or b"<[%d]>" % token)  # llguidance's mark for them
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens for text that the grammar forces. They spell it exactly, with no space added before it."""
+        lead, ids = (self._tokenizer.encode("\x02" + text, False, False) for text in ("", data.decode()))
+        if b"".join(self.tokens[token] for token in ids[len(lead) :]) == data:
+            return ids[len(lead) :]
+        singles = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+        return [singles[byte] for byte in data]  # the tokenizer normalizes this text
+
+
 class Vocabulary:
     """A tokenizer in llguidance's form."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.end_ids:
             raise QcandleError("Constrained output needs an end token, and this tokenizer has none. See --tokenizer.")
-        pieces = [tokenizer.token_bytes(token, special=True) for token in range(len(tokenizer))]
-        special = {token for token, piece in enumerate(pieces) if not piece} | tokenizer.control_ids | tokenizer.end_ids
-        for token in special:
-            pieces[token] = b"\xff" + (pieces[token] or b"<[%d]>" % token)  # llguidance's mark for a special token
-        ends = sorted(tokenizer.end_ids)
-        description: Any = SimpleNamespace(
-            eos_token_id=ends[0],
-            bos_token_id=None,
-            tokens=pieces,
-            special_token_ids=sorted(special),
-            is_tokenizer_wrapper=True,
-        )
-        self._tokenizer = llguidance.LLTokenizer(description, eos_token=ends)
+        wrapper = llguidance.TokenizerWrapper(_Description(tokenizer))
+        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
 
     def matcher(self, lark: str) -> "Matcher":
         limits = llguidance.LLParserLimits(verbose_errors=False)

@@ -66,11 +66,11 @@ class Speculator:
     def _draft(self, drafter: Drafter, tokens: list[int], sampler: Sampler, costs: list[float]) -> list[int]:
         """Reads guesses while a few more may raise the tokens per second, and keeps the best number of them."""
         guesses = self._guesses[drafter] = []
-        expected, survival, each = [1.0], 1.0, 0.0  # tokens that a step yields, by the guesses that it checks
+        expected, survival = [1.0], 1.0  # tokens that a step yields, by the guesses that it checks
         before = self._clock()
         for guess in itertools.islice(drafter.guesses(tokens, sampler), len(costs) - 1):
             seconds = self._clock() - before
-            each = min(seconds, each or costs[0] / 8)  # the first guess also pays for catching up with the text
+            each = seconds if guesses else min(seconds, costs[0] / 8)  # the first also pays for catching up
             self._drafting += seconds
             guesses.append(guess)
             rate = self._rate(drafter, guess)

@@ -1,0 +1,69 @@
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+
+import qcandle
+from qcandle.generation.grammar import Vocabulary, json_rule
+from tests.support.oracles import public_data
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
+SCHEMAS = [
+    POINT,
+    {"type": "object"},
+    {"enum": ["yes", "né", "🙂", 3, None]},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "minLength": 2, "maxLength": 6},
+    {"type": "number", "minimum": -1.5, "exclusiveMaximum": 20},
+    {"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1, "maxItems": 2, "$defs": {"point": POINT}},
+    {"anyOf": [{"type": "boolean"}, {"type": "string", "format": "date"}, POINT]},
+    {"type": "array", "prefixItems": [{"const": "a"}, {"type": ["null", "integer"]}], "items": False, "minItems": 2},
+    {"type": "object", "properties": {"next": {"$ref": "#"}, "on": {"type": "boolean"}}, "additionalProperties": False},
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_every_sampled_answer_that_finishes_validates(model, schema):
+    """A random model knows no JSON, so the grammar does all the work: 20 answers for each of 10 schemas."""
+    closers = dict.fromkeys(b'"}]', 2)
+    prompts = [f"Answer {number}" for number in range(20)]
+    results = model.generate_batch(prompts, json_schema=schema, seed=0, max_tokens=60, min_p=0, logit_bias=closers)
+    texts = [result.text for result in results if result.finish_reason == "stop"]
+    assert len(texts) >= 12
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+def test_the_grammar_overrules_the_model_and_keeps_its_long_tokens(scripted):
+    model = scripted(["[", "12", "34]", " and more"])
+    result = model.generate("?", json_schema={"type": "array"})
+    assert (result.text, len(result.tokens), result.finish_reason) == ("[1234]", 3, "stop")
+    assert model.generate("?", json_schema={"const": "no"}).text == '"no"'
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2"])
+def test_forced_text_is_spelled_exactly_in_real_vocabularies(name):
+    tokenizer, value = qcandle.load_tokenizer(public_data() / f"vocab/ggml-vocab-{name}.gguf"), {"a key": "né </s> 🙂"}
+    matcher, tokens = Vocabulary(tokenizer).matcher(f"start: {json_rule({'const': value})}"), []
+    while not tokens or not matcher.take(tokens[-1]):
+        logits = np.zeros(len(tokenizer), np.float32)
+        matcher.forbid(logits)
+        tokens.append(int(logits.argmax()))
+    assert json.loads(tokenizer.decode(tokens)) == value
+    assert len(tokens) < 18
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "text"}, "text"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"const": {1}}, "not JSON"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(model, schema, cause):
+    with pytest.raises(qcandle.QcandleError, match=cause):
+        model.generate("x", json_schema=schema)

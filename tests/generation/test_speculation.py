@@ -1,0 +1,106 @@
+import random
+
+import pytest
+
+import qcandle
+from qcandle.generation.drafters import Guess, Lookup
+from qcandle.generation.speculation import Speculator
+from tests.support.scripted import random_model, record_steps, scripted_model
+
+SETTINGS = [
+    {"temperature": 0},
+    {"seed": 1},
+    {"seed": 2, "temperature": 0.3, "top_k": 0, "repeat_penalty": 1.1, "frequency_penalty": 0.1},
+    {"seed": 3, "json_schema": {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 9}},
+]
+
+
+def eager(model):
+    """Makes guessing and checking look free, so that every guess is checked."""
+    speculator = model._scheduler._speculator
+    ticks = iter(range(10**9))
+    speculator._clock, speculator._costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
+    speculator._cost = lambda checked: 1.0
+    return model
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("drafter", ["lookup", "itself", "another", "both"])
+def test_the_text_is_that_of_plain_decoding(load, model, random_path, tmp_path, settings, drafter):
+    another = random_model(tmp_path / "draft.gguf", seed=1, layers=1, context=100)  # its context ends first
+    draft = {"lookup": None, "itself": random_path}.get(drafter, another)
+    fast = eager(load(random_path, lookup=drafter in ("lookup", "both"), draft=draft))
+    steps = record_steps(fast)
+    for prompt in ["north, south, north, south", "north, south, east"]:
+        expected, actual = (each.generate(prompt, max_tokens=90, logprobs=0, **settings) for each in (model, fast))
+        assert (actual.tokens, actual.text, actual.logprobs) == (expected.tokens, expected.text, expected.logprobs)
+    assert sum(1 < step[0] <= 7 for step in steps) > 3
+    if drafter == "itself" and "json_schema" not in settings:  # it draws with the same noise, so it is always right
+        assert len(steps) < 45
+
+
+def test_guesses_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
+    model = eager(load(scripted_model(tmp_path / "loop.gguf", list("abcdefgh"), loop=True, context=50), lookup=True))
+    assert model.generate("abcdefgh", stop="gha").text == "abcdef"
+    assert model.generate("abcdefgh", max_tokens=11).text == "abcdefghabc"
+    steps = record_steps(model)
+    assert model.generate("abcdefgh").text == ("abcdefgh" * 6)[:42]
+    assert len(steps) < 12
+
+
+def test_lookup_follows_the_longest_match():
+    def guessed(text):
+        guesses = Lookup().guesses(list(text.encode()), None)
+        return bytes(guess.token for guess, _ in zip(guesses, range(5), strict=False))
+
+    assert guessed("the red fox, a bad dog, the red") == b" fox,"
+    assert guessed("abab") == b"ababa"
+    assert guessed("abc") == b""
+
+
+def test_a_draft_with_other_tokens_is_refused(load, random_path, tmp_path):
+    other = random_model(tmp_path / "other.gguf", metadata={"tokenizer.ggml.tokens": list(map(str, range(259)))})
+    with pytest.raises(qcandle.QcandleError, match="tokens differ"):
+        load(random_path, draft=other)
+
+
+def simulated_speedup(accuracy, guess_cost, step_cost):
+    """Against a simulated clock on which a plain step takes 1. The right token is always 0."""
+    chance, now = random.Random(0), 0.0
+
+    class Drafter:
+        def guesses(self, tokens, sampler):
+            nonlocal now
+            while True:
+                now += guess_cost
+                yield Guess(int(chance.random() >= accuracy(len(tokens))), 0.9)
+
+    speculator, tokens = Speculator([Drafter()], lambda: now), []
+    while len(tokens) < 1000:
+        guesses = speculator.propose(tokens, None, 100)
+        now += step_cost(1 + len(guesses))
+        produced = [0] * ([*guesses, 1].index(1) + 1)
+        speculator.observe(len(guesses), produced)
+        tokens += produced
+    return len(tokens) / now
+
+
+def in_fours(tokens):
+    return 1 if tokens == 1 else 0.4 + 0.8 * -(-tokens // 4)
+
+
+@pytest.mark.parametrize("accuracy", [0, 0.2, 0.5, 0.9])
+@pytest.mark.parametrize("guess_cost", [0, 0.12, 1])
+@pytest.mark.parametrize("step_cost", [in_fours, lambda tokens: tokens])
+def test_speculation_never_costs_five_percent(accuracy, guess_cost, step_cost):
+    assert simulated_speedup(lambda position: accuracy, guess_cost, step_cost) > 0.95
+
+
+@pytest.mark.parametrize(("accuracy", "guess_cost"), [(0.95, 0), (0.6, 0), (0.8, 0.12)])
+def test_the_draft_length_comes_near_the_best_fixed_one(accuracy, guess_cost):
+    best = max(sum(accuracy**n for n in range(k + 1)) / (in_fours(k + 1) + k * guess_cost) for k in range(16))
+    assert simulated_speedup(lambda position: accuracy, guess_cost, in_fours) > 0.85 * best
+
+
+def test_guessing_resumes_when_it_starts_to_pay():
+    assert simulated_speedup(lambda position: 0.95 * (position > 300), 0.12, in_fours) > 1.3

@@ -1,0 +1,102 @@
+"""Keys, origins, limits, clients that leave, and shutdown."""
+
+import logging
+import socket
+
+import openai
+import pytest
+
+from qcandle.cli import main
+from qcandle.server.app import BODY_LIMIT, Access
+from qcandle.server.hosting import announce
+from tests.support.scripted import HELLO, scripted_model
+from tests.support.serving import serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, about /v1/completions
+
+ENDLESS = {"prompt": "x", "max_tokens": 10**6}
+PAGE = "http://localhost:3000"
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    plain = {"tokenizer.chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
+    return scripted_model(tmp_path_factory.mktemp("served") / "loop.gguf", "ab", True, 10**6, plain)
+
+
+@pytest.fixture(scope="module")
+def server(path):
+    with serving(path, "-t", 1, "--parallel", 1, "--queue", 1, "--allow-origin", PAGE + "/") as server:
+        yield server
+
+
+def test_an_api_key_guards_all_but_health(path):
+    with serving(path, "--api-key", "secret") as server:
+        assert server.client("secret").completions.create(model="any", prompt="x", max_tokens=2).choices[0].text == "ab"
+        with pytest.raises(openai.AuthenticationError):
+            server.client("wrong").models.list()
+        assert [server.fetch(route)[0] for route in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+        assert server.fetch("/v1/models", headers={"Authorization": "Bearer é"})[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)]
+)
+def test_exposure_without_a_key_is_warned_of(caplog, host, key, warned):
+    announce(host, 8080, "model", Access(key))
+    assert any(record.levelno == logging.WARNING for record in caplog.records) == warned
+
+
+def test_only_allowed_origins_may_call(server):
+    with pytest.raises(openai.PermissionDeniedError, match="--allow-origin"):
+        server.client().completions.create(model="any", prompt="x", extra_headers={"Origin": "http://other.test"})
+    preflight = {"Origin": PAGE, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-any"}
+    for status, _, headers in (
+        server.fetch("/v1/completions", headers=preflight, method="OPTIONS"),
+        server.fetch("/v1/completions", {"prompt": "x"}, {"Origin": PAGE}),
+    ):
+        assert (status, headers["Access-Control-Allow-Origin"]) == (200, PAGE)
+
+
+def test_a_large_body_is_a_413(server):
+    with pytest.raises(openai.APIStatusError, match=str(BODY_LIMIT)) as caught:
+        server.client().completions.create(model="any", prompt="x" * BODY_LIMIT)
+    assert caught.value.status_code == 413
+
+
+def test_tools_need_a_template_that_has_them(server):
+    with pytest.raises(openai.BadRequestError, match="tools"):
+        tools = [{"type": "function", "function": {"name": "time"}}]
+        server.client().chat.completions.create(model="any", messages=HELLO, tools=tools)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_until_clients_leave(server, stream):
+    cancelled = server.metrics()["cancelled_sequences_total"]
+    connections = [server.send("/v1/completions", ENDLESS | {"stream": stream}) for _ in range(2)]
+    server.wait_for(running_sequences=1, waiting_sequences=1)
+    with pytest.raises(openai.RateLimitError):
+        server.client().completions.create(model="any", prompt="x")
+    for connection in connections:
+        connection.close()
+    server.wait_for(running_sequences=0, waiting_sequences=0, cancelled_sequences_total=cancelled + 2)
+    assert server.client().completions.create(model="any", prompt="x", max_tokens=3).choices[0].text == "aba"
+
+
+def test_sigterm_ends_requests_with_an_error_and_exits_cleanly(path):
+    with serving(path, "-t", 1) as server:
+        waiting = server.send("/v1/completions", ENDLESS)
+        stream = server.client().completions.create(model="any", stream=True, **ENDLESS)
+        server.wait_for(running_sequences=2)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert waiting.getresponse().status == 503
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in "".join(server.log)
+
+
+def test_a_busy_port_is_named(path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert main(["serve", str(path), "--port", str(busy.getsockname()[1])]) == 1
+    assert "--port" in capsys.readouterr().err

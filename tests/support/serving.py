@@ -1,0 +1,74 @@
+"""A real `qcandle serve` on a loopback port."""
+
+import contextlib
+import http.client
+import json
+import queue
+import re
+import subprocess
+import sys
+import threading
+import time
+
+
+class Server:
+    def __init__(self, process):
+        self.process, self.log, lines = process, [], queue.Queue()
+
+        def read():
+            for line in process.stderr:
+                self.log.append(line)
+                lines.put(line)
+            lines.put(None)
+
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
+        while not (found := re.search(r"at http://\S+:(\d+)/v1", line := lines.get(timeout=120) or "")):
+            assert line, "".join(self.log)
+        self.port = int(found[1])
+
+    def client(self, api_key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=api_key, max_retries=0, timeout=60)
+
+    def send(self, path, body=None, headers=None, method=None):
+        """The open connection, with its response unread. A body that is not bytes is sent as JSON."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connection.request(method or ("GET" if body is None else "POST"), path, content, headers or {})
+        return connection
+
+    def fetch(self, *request, **details):
+        """The status, the text and the headers."""
+        with contextlib.closing(self.send(*request, **details)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode(), response.headers
+
+    def metrics(self):
+        samples = re.findall(r"^qcandle_(\S+) (\S+)$", self.fetch("/metrics")[1], re.MULTILINE)
+        return {name: float(value) for name, value in samples}
+
+    def wait_for(self, **values):
+        """Until the metrics have these values."""
+        deadline = time.monotonic() + 30
+        while not values.items() <= (metrics := self.metrics()).items():
+            assert time.monotonic() < deadline, metrics
+            time.sleep(0.01)
+
+    def stop(self):
+        """The exit code after SIGTERM."""
+        self.process.terminate()
+        code = self.process.wait(30)
+        self._reader.join()
+        return code
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    command = [sys.executable, "-m", "qcandle", "serve", str(model), "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process)
+        finally:
+            process.kill()
