@@ -35,7 +35,9 @@ def test_they_compute_our_logits(tmp_path, release, container, version, types):
     paths = [tmp_path / kind for kind in types]
     for path in paths:  # these releases know only a few layer counts, and derive the hidden size from the width
         width = 256 if path.name.endswith("K") else 64
-        model = files.small_model(format=path.name, layers=32, width=width, hidden=3 * width, heads=2, kv_heads=2)
+        sizes = {"layers": 32, "width": width, "hidden": 3 * width, "heads": 2, "kv_heads": 2}
+        rows = 272 if version < 2 and container != "gguf" else len(files.PIECES)  # 0.1.48 misjudges odd tensor sizes
+        model = files.small_model(format=path.name, vocabulary=rows, **sizes)
         if container == "gguf":
             model.metadata["llama.rope.dimension_count"] = width // 2
             path.write_bytes(files.raw_gguf(model.metadata, files.raw_tensors(model), version))

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from itertools import zip_longest
 
 import gguf
 import ml_dtypes
@@ -111,7 +112,9 @@ def ggml_file(file, container="ggjt", version=3):
     out = bytearray(container.encode()[::-1] + (struct.pack("<I", version) if version else b""))
     out += struct.pack("<7I", vocabulary, width, hidden, heads, layers, width // heads, 2)
     words = [" ⁇ ".encode(), b"", b"", *(bytes([byte]) for byte in range(256))]
-    for word, score in zip(words + [piece.replace("▁", " ").encode() for piece in PIECES[259:]], SCORES, strict=True):
+    words += [piece.replace("▁", " ").encode() for piece in PIECES[259:]]
+    words += [b"spare%d" % id for id in range(len(words), vocabulary)]
+    for word, score in zip_longest(words, SCORES, fillvalue=0):
         out += struct.pack("<I", len(word)) + word + (struct.pack("<f", score) if version else b"")
     for name, tensor in file.tensors.items():
         stored, rank = _renamed(name, 0, "layers").encode(), len(tensor.shape)

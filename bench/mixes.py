@@ -1,0 +1,77 @@
+"""Each mix against llama-quantize's. Needs llama-cpp-python, and LLAMA_CPP_DIR with its tools in build/bin.
+
+python bench/mixes.py MODEL-BF16.gguf TEXT [MIX...] [--chunks 8]
+
+Divergences are mean KL over chunks of 512 tokens, from float32 runs on the numpy backend.
+Files: llama.cpp runs both files, against the float model. Only the quantizers differ.
+Engines: both run llama.cpp's file, against its own dequantized weights. Only the kernels differ.
+"""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import qcandle
+from qcandle import models
+from qcandle.converter.mixes import FILE_TYPES
+from qcandle.devices import create_engine
+from qcandle.loaders.gguf import read_gguf
+
+sys.path[0] = str(Path(__file__).parents[1])
+from tests.support.oracles import llama_cpp_logits, mean_divergence
+
+CHUNK = 512
+MIXES = [mix for mix in FILE_TYPES if mix.startswith(("Q", "IQ"))]
+
+
+def logits(path: Path, chunks: np.ndarray, device: str) -> list[np.ndarray]:
+    if device == "llama.cpp":
+        return [llama_cpp_logits(path, chunk.tolist()) for chunk in chunks]
+    engine = create_engine(*models.build(read_gguf(path), CHUNK), device=device)
+    results = [engine.logits(chunk) for chunk in chunks]
+    engine.close()
+    return results
+
+
+def compared(actual: float, peer: float) -> str:
+    return f"{actual:.3g} | {peer:.3g} | {actual / peer:.3f}"
+
+
+def divergence(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    return float(np.mean(list(map(mean_divergence, expected, actual))))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("mixes", nargs="*", default=MIXES)
+    parser.add_argument("--chunks", type=int, default=8, help="for the files")
+    parser.add_argument("--engine-chunks", type=int, default=1, help="for the engines")
+    args = parser.parse_args()
+    logging.getLogger("qcandle").setLevel(logging.ERROR)
+    tokens = qcandle.load_tokenizer(args.model).encode(args.text.read_text(encoding="utf-8"))
+    chunks = np.reshape(tokens[: args.chunks * CHUNK], (args.chunks, CHUNK))
+    exact, few = logits(args.model, chunks, "numpy"), chunks[: args.engine_chunks]
+    print("| Mix | Size ratio | Our file | Its file | Ratio | Our engine | Its engine | Ratio |\n" + "|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = Path(folder, "ours.gguf"), Path(folder, "theirs.gguf")
+        for mix in args.mixes:
+            qcandle.convert(args.model, ours, mix, overwrite=True)
+            program = Path(os.environ["LLAMA_CPP_DIR"], "build/bin/llama-quantize")
+            subprocess.run([program, args.model, theirs, mix], check=True, capture_output=True)
+            our_file = divergence(exact, logits(ours, chunks, "llama.cpp"))
+            peer, dequantized = logits(theirs, chunks, "llama.cpp"), logits(theirs, few, "numpy")
+            files = compared(our_file, divergence(exact, peer))
+            engines = compared(divergence(dequantized, logits(theirs, few, "cpu")), divergence(dequantized, peer))
+            print(f"| {mix} | {ours.stat().st_size / theirs.stat().st_size:.4f} | {files} | {engines} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
