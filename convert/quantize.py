@@ -10,6 +10,7 @@ from typing import Any
 from qcandle.cli import guarded
 from qcandle.cli.convert import finish, tensor_type
 from qcandle.converter import mixes
+from qcandle.converter.calibration.recipe import Recipe
 from qcandle.converter.conversion import Conversion
 from qcandle.errors import QcandleError
 from qcandle.loaders import gguf
@@ -35,6 +36,11 @@ def parse() -> argparse.Namespace:
     add("--allow-requantize", action="store_true", help="accept an input that is already quantized")
     add("--leave-output-tensor", action="store_true", help="keep the type of output.weight")
     add("--pure", action="store_true", help="give every matrix the same type")
+    add("--imatrix", metavar="FILE", help="an importance matrix, in GGUF or the older .dat")
+    add(
+        "--include-weights", action="append", default=[], metavar="TEXT", help="use it only for names that contain this"
+    )
+    add("--exclude-weights", action="append", default=[], metavar="TEXT", help="do not use it for those")
     add("--output-tensor-type", metavar="TYPE")
     add("--token-embedding-type", metavar="TYPE")
     add("--tensor-type", type=tensor_type, action="append", default=[], metavar="REGEX=TYPE")
@@ -62,7 +68,15 @@ def _is_type(word: str) -> bool:
 
 def main() -> None:
     args = parse()
-    conversion = Conversion.prepare(args.input, args.type, dict(args.tensor_type), pure=args.pure)
+    conversion = Conversion.prepare(
+        args.input, args.type, dict(args.tensor_type), recipe=Recipe(args.imatrix), pure=args.pure
+    )
+    conversion.importance = {
+        name: weights
+        for name, weights in conversion.importance.items()
+        if any(part in name for part in args.include_weights or [""])
+        and not any(part in name for part in args.exclude_weights)
+    }
     tensors, plan = conversion.source.tensors, conversion.plan
     output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
     for name, format in ((output, args.output_tensor_type), ("token_embd.weight", args.token_embedding_type)):

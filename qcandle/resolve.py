@@ -20,14 +20,16 @@ def open_model(
     model: str | os.PathLike[str],
     tokenizer: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    *,
+    unquantized: bool = False,
     **settings: float | None,
 ) -> ModelFile:
     """A file, a folder or `owner/repo`; the last two take `:QUANT`. `tokenizer` replaces the model's own.
 
-    `settings` are those of `loaders.open_file`.
+    If `unquantized`, safetensors with no `:QUANT` are read as they are. `settings` are those of `loaders.open_file`.
     """
     path, quant = locate(model, vet=source.vet)
-    if path.is_dir():
+    if path.is_dir() and (quant or not unquantized):
         loaders.ignore_settings(os.fspath(model), settings)
         file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
     else:

@@ -19,6 +19,8 @@ COMMANDS = {
     "serve": "serve an OpenAI-compatible HTTP API",
     "convert": "convert safetensors, GGUF or GGML to one quantized GGUF",
     "inspect": "show a file's metadata, tensors and memory needs",
+    "perplexity": "measure perplexity, and divergence from a reference",
+    "imatrix": "measure an importance matrix for quantizing",
     "bench": "measure tokens per second",
     "info": "show the instruction set, threads, GPUs and cache",
     "cache": "list or remove converted models and compiled kernels",

@@ -2,9 +2,11 @@
 
 import argparse
 import re
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from qcandle.cli.listing import table
+from qcandle.converter.calibration.recipe import TOKENS, Recipe
 from qcandle.converter.mixes import MIXES
 from qcandle.report import size
 
@@ -39,6 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print each tensor's type and the size, and write nothing")
     add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    add = parser.add_argument_group("better quality at the same size").add_argument
+    add("--calibrate", action="store_true", help="run the model on text, and quantize to keep its outputs; slow")
+    add("--calibration-text", metavar="FILE", help="calibrate on this text, and not on what the model writes")
+    add("--calibration-tokens", type=int, metavar="N", help=f"more are slower and a little better (default: {TOKENS})")
+    add("--seed", type=int, metavar="N", help="of the text that the model writes (default: 0)")
+    add(
+        "--target-size", type=byte_count, metavar="SIZE", help="calibrate, and choose the types that fit, such as 900MB"
+    )
+    add("--bits", type=float, metavar="X", help="the same, for this many bits per weight")
+    add("--imatrix", metavar="FILE", help="weight errors by an importance matrix: faster, but not as good")
     add = parser.add_argument_group("what GGML and llama2.c files do not store").add_argument
     add("-c", "--context", type=int, metavar="N", help="the context that the model was trained with")
     add("--norm-eps", type=float, metavar="X", help="1e-6 for Llama 1, 1e-5 for Llama 2")
@@ -49,7 +61,10 @@ def run(args: argparse.Namespace) -> None:
     from qcandle.converter.conversion import Conversion
 
     settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
-    conversion = Conversion.prepare(args.source, args.quant, dict(args.tensor_type), args.tokenizer, **settings)
+    recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
+    conversion = Conversion.prepare(
+        args.source, args.quant, dict(args.tensor_type), args.tokenizer, recipe=recipe, **settings
+    )
     finish(conversion, args.output, args.dry_run, args.split_size, args.threads, args.force)
 
 
@@ -64,6 +79,7 @@ def finish(
     """Writes the file and prints its path, or prints the plan."""
     from qcandle.converter.conversion import summary
 
+    conversion.calibrate(output, split_size, threads, overwrite, dry_run)
     parts = conversion.lay_out(output, split_size)
     if dry_run:
         rows = [

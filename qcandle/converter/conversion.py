@@ -9,6 +9,7 @@ import numpy as np
 
 from qcandle import models, report
 from qcandle.converter import mixes, writer
+from qcandle.converter.calibration.recipe import Recipe
 from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan, parse_overrides, plan_types
 from qcandle.converter.source import open_source, vet
@@ -16,6 +17,7 @@ from qcandle.errors import QcandleError
 from qcandle.loaders import gguf
 from qcandle.loaders.locate import locate, model_name
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
+from qcandle.quant.tensor import Tensor
 from qcandle.report import log
 
 DEFAULT_MIX = "Q4_K_M"
@@ -32,6 +34,9 @@ class Conversion:
     mix: str
     plan: Plan
     importance: dict[str, np.ndarray] = field(default_factory=dict)
+    recipe: Recipe = field(default_factory=Recipe)
+    fixed: set[str] = field(default_factory=set)  # the tensors whose types the user chose
+    calibrated: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def prepare(
@@ -40,14 +45,17 @@ class Conversion:
         tensor_types: Mapping[str, str] | None = None,
         tokenizer: PathName | None = None,
         *,
-        has_importance: bool = False,
+        recipe: Recipe | None = None,
         pure: bool = False,
         **settings: float | None,
     ) -> "Conversion":
         """Reads headers only. `settings` are those of `loaders.open_file`."""
         mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
         path, named = locate(source, converting=True, vet=vet)
-        mix = mix or mixes.mix_named(named or DEFAULT_MIX)
+        recipe = recipe or Recipe()
+        if recipe.budget and (mix or named):
+            raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
+        mix = mix or mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))
         file = open_source(path, tokenizer, **settings)
         architecture = str(file.metadata.get("general.architecture"))
         if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
@@ -55,7 +63,7 @@ class Conversion:
                 f"{file.name} has the architecture {architecture!r:.80}, which is not supported. It can be copied "
                 f"(-q COPY) or dequantized (-q F16). These can be quantized: {', '.join(models.ARCHITECTURES)}."
             )
-        plan = plan_types(file, mix, overrides, has_importance, pure)
+        plan = plan_types(file, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
         changes = {(tensor.format, plan[name]) for name, tensor in file.tensors.items()}
         if twice := {old.name for old, new in changes if old != new and min(old.block, new.block) > 1}:
             log.warning(
@@ -66,7 +74,14 @@ class Conversion:
             )
         if "tokenizer.ggml.tokens" not in file.metadata:
             log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
-        return Conversion(path, file, mix, plan)
+        fixed = {name for name in plan if any(pattern.search(name) for pattern in overrides)}
+        conversion = Conversion(path, file, mix, plan, recipe=recipe, fixed=fixed)
+        if recipe.imatrix is not None:
+            from qcandle.converter.calibration import imatrix
+
+            quantized = {name for name, format in plan.items() if format.block > 1}
+            conversion.importance = imatrix.read(recipe.imatrix, file, quantized)
+        return conversion
 
     def result(self) -> ModelFile:
         """The converted model. Its rows are quantized whenever they are read."""
@@ -74,7 +89,7 @@ class Conversion:
         if self.mix != mixes.COPY:
             metadata["general.file_type"] = mixes.FILE_TYPES[self.mix]
         tensors = {
-            name: encode(name, tensor, self.plan[name], self.importance.get(name))
+            name: self.calibrated.get(name) or encode(name, tensor, self.plan[name], self.importance.get(name))
             for name, tensor in self.source.tensors.items()
         }
         return ModelFile(self.source.name, metadata, tensors)
@@ -86,23 +101,45 @@ class Conversion:
         name = os.path.expanduser(output or ".")
         target = Path(name)
         if os.path.isdir(name) or name.endswith(("/", os.sep)):
-            target /= f"{model_name(self.path)}-{self.mix}.gguf"
+            target /= f"{model_name(self.path)}-{self.recipe.budget or self.mix}.gguf"
         result = self.result()
         return writer.lay_out(target, result.metadata, result.tensors, split_size)
 
-    def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
-        """The path of the file, or of its first part."""
-        if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
-            raise QcandleError(f"The number of threads is {threads!r}. Give 1 to 1024.")
+    def calibrate(
+        self,
+        output: PathName | None,
+        split_size: int | None,
+        threads: int | None,
+        overwrite: bool,
+        dry_run: bool = False,
+    ) -> None:
+        """Does what the recipe asks for, once the output is known to be free. A dry run only chooses the types."""
+        if not self.recipe.calibrates or (dry_run and not self.recipe.budget):
+            return
+        from qcandle.converter.calibration import run, workers
+
+        parts = self.lay_out(output, split_size)
+        if not dry_run:
+            self._check_output(parts, overwrite)
+        with workers.start(threads) as pool:
+            calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
+            if self.recipe.budget:
+                self.plan = calibration.fit_budget(self.plan, self.fixed, sum(len(part.header) for part in parts))
+                self.mix = mixes.nearest(self.result().tensors.values())
+            if not dry_run:
+                self.calibrated = calibration.quantize(self.plan)
+
+    def _check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
         folder = self.path.is_dir()
         inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
-        for path in (part.path for part in parts if os.path.exists(part.path)):
-            if any(file.exists() and path.samefile(file) for file in (self.path, *inputs)):
-                raise QcandleError(f"The output {path} is the input. Choose another name with -o.")
-            if not path.is_file():
-                raise QcandleError(f"The output {path} is not a regular file. Choose another name with -o.")
-            if not overwrite:
-                raise QcandleError(f"{path} exists. Choose another name with -o, or replace it with --force.")
+        inputs += [Path(path) for path in (self.recipe.imatrix, self.recipe.calibration_text) if path]
+        for part in parts:
+            writer.check_output(part.path, [self.path, *inputs], overwrite)
+
+    def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
+        """The path of the file, or of its first part."""
+        writer.check_threads(threads)
+        self._check_output(parts, overwrite)
         writer.write_parts(parts, threads)
         log.info("Wrote %s", summary(parts))
         return parts[0].path

@@ -1,7 +1,8 @@
 """The named mixes, and the type that each gives to each tensor. The choices are llama.cpp's."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from qcandle.errors import QcandleError
 from qcandle.loaders.locate import canonical
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import F16, WRITABLE, Format
+from qcandle.quant.tensor import Tensor
 
 FILE_TYPES = {
     "Q2_K": 10, "Q3_K_S": 11, "Q3_K_M": 12, "Q3_K_L": 13, "Q4_K_S": 14, "Q4_K_M": 15, "Q5_K_S": 16, "Q5_K_M": 17,
@@ -32,6 +34,14 @@ def mix_named(name: str) -> str:
 def base_format(mix: str) -> Format:
     """The type of every matrix that no rule picks out."""
     return WRITABLE[re.sub(r"_(S|M|L|MOE)$", "", mix)]
+
+
+def nearest(tensors: Iterable[Tensor]) -> str:
+    """The mix that best names any choice of types: the first that is based on the type with the most weights."""
+    weights = Counter[Format]()
+    for tensor in tensors:
+        weights[tensor.format] += tensor.rows * tensor.columns
+    return max(FILE_TYPES, key=lambda mix: weights[base_format(mix)])
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,22 @@ def _staged(paths: list[Path]) -> Iterator[list[Path]]:
                 path.unlink()
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
+        raise QcandleError(f"The number of threads is {threads!r}. Give 1 to 1024.")
+
+
+def check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
+    if not os.path.exists(path):
+        return
+    if any(file.exists() and path.samefile(file) for file in inputs):
+        raise QcandleError(f"The output {path} is the input. Choose another name with -o.")
+    if not path.is_file():
+        raise QcandleError(f"The output {path} is not a regular file. Choose another name with -o.")
+    if not overwrite:
+        raise QcandleError(f"{path} exists. Choose another name with -o, or replace it with --force.")
+
+
 def write_parts(parts: list[Part], threads: int | None = None) -> None:
     paths, size = [part.path for part in parts], total_size(parts)
     try:
