@@ -12,7 +12,7 @@ import tokenizers
 from qcandle.resolve import tokenizer_metadata
 from qcandle.text.tokenizer import Tokenizer
 
-SIZES = (250_000, 1_000_000, 4_000_000)  # characters
+SIZES = (250_000, 500_000, 1_000_000)  # characters
 
 
 def timed(function, *arguments):

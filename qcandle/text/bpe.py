@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from qcandle.errors import QcandleError
@@ -45,10 +45,15 @@ def _build(spec: Spec) -> Encode:
         raise damaged(str(error)) from None
 
 
-def _without(forbidden: Callable[[str], object], merges: list[Any]) -> list[list[str]]:
-    """`merges` as pairs, less those that use or make a forbidden token."""
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
-    return [pair for pair in pairs if not (forbidden(pair[0]) or forbidden(pair[-1]) or forbidden("".join(pair)))]
+def _without(forbidden: Set[str], merges: list[Any]) -> list[Any]:
+    """`merges` less those that use or make a forbidden token."""
+    if merges and isinstance(merges[0], str):  # the library reads this form quickest, and there are rarely any to drop
+        joined = " ".join(merges)
+        made = [merge.replace(" ", "") for merge in merges]
+        if "#version" not in joined and forbidden.isdisjoint(joined.split(" ") + made):  # it skips "#version" lines
+            return merges
+        merges = [merge.split(" ") for merge in merges]
+    return [pair for pair in merges if forbidden.isdisjoint((*pair, "".join(pair)))]
 
 
 class Bpe:
@@ -98,7 +103,7 @@ class Bpe:
         hidden = {"", *vocabulary.control, *filter(alphabet.NOT_UTF8.search, vocab)}
         for token in hidden:
             vocab.pop(token, None)
-        model: Spec = {"type": "BPE", "vocab": vocab, "merges": _without(hidden.__contains__, merges)}
+        model: Spec = {"type": "BPE", "vocab": vocab, "merges": _without(hidden, merges)}
         steps = list(vocabulary.pre.steps)
         if vocabulary.byte_level:
             model["ignore_merges"] = vocabulary.pre.ignore_merges
@@ -152,6 +157,6 @@ class EmbeddedBpe:
         added = [token for token in source.get("added_tokens", []) if token["content"] not in control]
         vocab = model["vocab"] | {token["content"]: token["id"] for token in added}  # or the library renumbers them
         model["vocab"] = {t: id for t, id in vocab.items() if t not in control or t == model.get("unk_token")}
-        model["merges"] = _without(control.__contains__, model["merges"])
+        model["merges"] = _without(control.keys(), model["merges"])
         model["dropout"] = None
         return {"added_tokens": added, "model": model} | {k: source.get(k) for k in ("normalizer", "pre_tokenizer")}

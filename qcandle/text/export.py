@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -147,18 +148,17 @@ def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, 
     for role, name in _ROLES.items():
         own = [source.roles.get(role)]
         candidates = [*(own if source.adds.get(role) else []), by_text.get(_content(config.get(f"{name}_token")) or "")]
-        numbered = [id for other in configs for id in _as_list(other.get(f"{name}_token_id"))]
-        numbered = [id for id in numbered if isinstance(id, int) and 0 <= id < len(tokens)]
+        numbered = [id for other in configs for id in _ids(other, f"{name}_token_id")]
+        numbered = [id for id in numbered if 0 <= id < len(tokens)]
         # Model configs often keep a default of 1 or 2 that is an ordinary token in their vocabulary.
-        trusted = _as_list(configs[0].get("eos_token_id")) if role == "eos" else []
+        trusted = _ids(configs[0], "eos_token_id") if role == "eos" else []
         candidates += [id for id in numbered if tokens[id].kind != Kind.NORMAL or id in trusted] + own
         found[role] = [id for id in dict.fromkeys(candidates) if id is not None and 0 <= id < len(tokens)]
 
     keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(ids[0]) for role, ids in found.items() if ids}
-    keys[GGML + "add_bos_token"] = bool(
-        found["bos"] and (source.adds.get("bos") or config.get("add_bos_token", bos_by_default))
-    )
-    keys[GGML + "add_eos_token"] = bool(found["eos"] and (source.adds.get("eos") or config.get("add_eos_token")))
+    for role, default in (("bos", bos_by_default), ("eos", False)):
+        configured = str(config.get(f"add_{role}_token", default)).lower() in ("true", "1")
+        keys[f"{GGML}add_{role}_token"] = bool(found[role] and (source.adds.get(role) or configured))
     if found["eos"]:
         keys[OURS + "end_token_ids"] = np.array(found["eos"], np.int32)
     # llama.cpp stops on the names that it knows, and has two keys for more.
@@ -171,5 +171,12 @@ def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, 
     return keys
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _ids(config: dict, key: str) -> list[int]:
+    """One id or a list of them, also written as "2" or 2.0."""
+    ids = []
+    for value in config[key] if isinstance(config.get(key), list) else [config.get(key)]:
+        if match := re.fullmatch(r"(-?[0-9]+)(\.0)?", str(value)):
+            ids.append(int(match[1]))
+        elif value is not None:
+            raise QcandleError(f"{key} is {value!r} in config.json or generation_config.json. Make it a token id.")
+    return ids

@@ -8,16 +8,17 @@ control tokens have been cut out, so the rest of the prompt is tokenized as one 
 import bisect
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from qcandle.text.added import AddedTokens
 
 
 class Masker:
-    def __init__(self, control_tokens: Iterable[str]) -> None:
-        self._sorted = sorted(control_tokens)
-        self._tokens = AddedTokens(dict.fromkeys(self._sorted, 0))
+    def __init__(self, control_tokens: Collection[str]) -> None:
+        self._tokens = AddedTokens(dict.fromkeys(control_tokens, 0))
+        # A word such as "role" must not count as the start of a token.
+        self._sorted = sorted(token for token in control_tokens if not token[0].isalnum())
         self._longest = max(map(len, self._sorted), default=0)
         self._mark = f"9{secrets.randbits(96)}"
 

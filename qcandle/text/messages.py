@@ -30,7 +30,9 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
         if not isinstance(result["tool_calls"], list | tuple):
             raise QcandleError(f"{name}: tool_calls must be a list.")
         result["tool_calls"] = [_tool_call(call, name) for call in result["tool_calls"]]
-    if message.get("content") is not None:
+    if result["role"] == "tool" and isinstance(result.get("content"), Mapping):
+        result["content"] = json.dumps(result["content"], ensure_ascii=False, default=str)
+    elif message.get("content") is not None:
         result["content"] = _text(message["content"], name)
     elif result["role"] != "assistant":
         raise QcandleError(f"{name} has no content. Give it a string.")

@@ -31,7 +31,7 @@ def read_spec(spec: Spec, path: Path) -> Source:
         or not (byte_level or "Metaspace" in types or _ESCAPE in normalizers)
     ):
         raise QcandleError(
-            f"{path} is a {kind if kind != 'BPE' else 'word-level BPE'} tokenizer. "
+            f"{path} is a {kind} tokenizer with the steps {sorted(types)}. "
             "qcandle supports byte-level BPE and SentencePiece BPE: use a model with one of those."
         )
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]

@@ -102,7 +102,8 @@ class Vocabulary:
             # llama.cpp's files leave out that Phi-3's added tokens swallow the whitespace after them.
             added = self.control | self.user_defined
             self.rstrip_ids = {id for token, id in added.items() if token not in ("<unk>", "<s>", "<|endoftext|>")}
-        ends = {self.eos_id, self._id("eot"), self._id("eom"), *self._ids("end"), *map(self.control.get, END_NAMES)}
+        ends = {self.eos_id, self._id("eot"), self._id("eom"), *self._ids("end")}
+        ends |= {self.control.get(name) for name in (*END_NAMES, "</s>", "<eos>")}  # the last two may be plain text
         self.end_ids = frozenset(id for id in ends if id is not None)
 
     def of_kind(self, *kinds: Kind) -> dict[str, int]:

@@ -59,6 +59,13 @@ def test_more_end_tokens_than_gguf_has_keys_for(tmp_path, caplog):
     assert tokenizer.end_ids == set(ends) and "also stops on <stop4>" in caplog.text
 
 
+def test_ids_written_as_text_or_floats_count(tmp_path):
+    tokenizer, _ = exported(tmp_path, SPEC, generation_config={"eos_token_id": [str(ID["<stop1>"]), 7.0]})
+    assert tokenizer.end_ids == {ID["<stop1>"], 7, ID["<|im_end|>"]}
+    with pytest.raises(QcandleError, match="eos_token_id is 'n/a'"):
+        exported(tmp_path, SPEC, generation_config={"eos_token_id": "n/a"})
+
+
 @pytest.mark.parametrize("add", [True, False])
 def test_bos_follows_the_config(add, tmp_path):
     files = {"special_tokens_map": {"bos_token": {"content": "<bos>"}}, "tokenizer_config": {"add_bos_token": add}}

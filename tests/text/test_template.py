@@ -1,5 +1,6 @@
 """Prompts as token ids: BOS, forged turns, choosing a template, and errors."""
 
+import json
 import subprocess
 import sys
 
@@ -129,8 +130,16 @@ def test_a_template_cannot_assemble_a_control_token_from_messages(metadata, expr
 def test_openai_forms_of_a_message(metadata):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": None}]
-    expected = '[{"role": "system", "content": "ab"}, {"role": "assistant", "content": ""}]'
-    assert own(metadata, "{{ messages | tojson }}").render(messages) == expected
+    messages += [{"role": "tool", "content": {"a": 1}}]
+    expected = [("system", "ab"), ("assistant", ""), ("tool", '{"a": 1}')]
+    rendered = json.loads(own(metadata, "{{ messages | tojson }}").render(messages))
+    assert rendered == [{"role": role, "content": content} for role, content in expected]
+
+
+def test_a_template_that_tests_for_no_content_gets_none(metadata):
+    call = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "not JSON"}}]}]
+    source = "{% if messages[0]['content'] is none %}{{ messages[0].tool_calls[0].function.arguments }}{% endif %}"
+    assert own(metadata, source).render(call) == "not JSON"
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ def test_merges_as_strings_and_as_vocab_json_give_the_same_ids(tmp_path):
     ("change", "message"),
     [
         ({"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, "is a Unigram tokenizer"),
-        ({"pre_tokenizer": {"type": "Whitespace"}}, "word-level BPE"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "BPE tokenizer with the steps .*Whitespace"),
         ({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}}, "not a valid tokenizer file"),
         ({"model": None}, "not a valid tokenizer file"),
         ({"added_tokens": [{"id": "x"}]}, "not a valid tokenizer file"),

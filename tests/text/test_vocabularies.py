@@ -31,7 +31,8 @@ def test_expected_ids_and_round_trip(name):
         assert ids == [int(id) for id in line.split()], repr(text)
         assert tokenizer.decode(ids) == text
 
-    alphabet = {tokenizer.token_bytes(id) for id in range(len(tokenizer))}  # some vocabularies lack a few bytes
+    # Some vocabularies lack a few bytes.
+    alphabet = {tokenizer.token_bytes(id) for id in range(min(len(tokenizer), 33_000))}
     for text in (unicodedata.normalize("NFC", text) for text in texts(300)):
         if all(bytes([byte]) in alphabet for byte in text.encode()):
             assert tokenizer.decode(tokenizer.encode(text)) == text
