@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
             from qcandle.cli.repl import converse
 
             model._generator.template.render([{"role": "user", "content": "Hello"}])  # fails before anything is typed
-            log.info("Chatting with %s. /help lists the commands; Ctrl-D leaves.", model._name)
+            log.info("Chatting with %s. /help for help, Ctrl-D to leave.", model._name)
             converse(session)
         else:
             log.info("%s", streams.timings(session.ask(question)))

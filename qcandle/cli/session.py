@@ -28,13 +28,13 @@ HELP = {
     "/clear": "start again, keeping the system prompt",
     "/system [TEXT]": "show or set the system prompt; /system off removes it",
     "/retry": "answer the last message again",
-    "/set [NAME VALUE]": "show the settings, or change one; the value default resets it",
+    "/set [NAME VALUE]": "show or change a setting; the value default resets it",
     "/save FILE": "write the conversation as a JSON list of OpenAI messages",
     "/load FILE": "continue a saved conversation",
     "/stats": "show the last answer's speed and how full the context is",
     "/exit": "leave, as does Ctrl-D",
 }
-KEYS = 'For several lines press Alt-Enter, end a line with \\, or enclose them in """. Ctrl-C stops an answer.'
+KEYS = 'For several lines press Alt-Enter, end a line with \\, or enclose them in """.\nCtrl-C stops an answer.'
 
 
 class Session:

@@ -23,6 +23,8 @@ class PrefixCache:
 
     def keep(self, sequence: Sequence) -> None:
         """Drops the sequences that this one continues, then the least recently used. The newest always stays."""
+        if not sequence.tokens:
+            return
         idle = [other for other in self._idle if sequence.reusable(other.tokens) < len(other.tokens)] + [sequence]
         idle = idle[-self._most_sequences :]
         while len(idle) > 1 and sum(len(other.tokens) for other in idle) > self._most_tokens:

@@ -13,6 +13,7 @@ import numpy as np
 from qcandle.generation.settings import Settings
 
 _LANES = 1024  # columns of the grid whose maxima bound the k-th largest logit
+_STRIDE = 61  # of the sample of weights that estimates a nucleus
 _HEAT = 256  # a large field races in groups of this many first
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # SplitMix64's
 
@@ -60,7 +61,7 @@ class Sampler:
             logits = logits[tokens]
         weights = logits - logits.max()
         weights /= settings.temperature
-        np.exp(np.maximum(weights, -80, out=weights), out=weights)  # subnormal results would be slow
+        np.exp(weights.clip(-80, 0, out=weights), out=weights)  # subnormal results would be slow
         floor = max(settings.min_p, 1e-30)
         if settings.top_p < 1:
             floor = _nucleus_floor(weights, settings.top_p, floor)
@@ -93,17 +94,21 @@ def top_tokens(logits: np.ndarray, count: int) -> np.ndarray:
 
 def _nucleus_floor(weights: np.ndarray, share: float, lowest: float) -> float:
     """The least weight among the fewest tokens that hold `share` of the total, or `lowest` if that is more."""
-    needed, floor = share * weights.sum(), 1.0
-    while floor > lowest:
-        floor = max(floor / 64, lowest)
-        heavy = weights.compress(weights >= floor)
-        if heavy.sum() >= needed:
-            ordered = np.sort(heavy)[::-1]
-            return float(ordered[min(ordered.cumsum(dtype=float).searchsorted(needed), len(ordered) - 1)])
-    return lowest
+    total, heavy = weights.sum(), weights
+    if len(weights) > _LANES:  # only the heavy ones are sorted; a sample tells about where the light ones end
+        sample = np.sort(weights[::_STRIDE])
+        light = sample.cumsum().searchsorted(0.7 * (1 - share) * total / _STRIDE)
+        floor = max(float(sample[max(light - 1, 0)]), lowest)
+        while (heavy := weights.compress(weights >= floor)).sum() < share * total:
+            if floor == lowest:
+                return lowest
+            floor = max(floor / 16, lowest)
+    ordered = np.sort(heavy)[::-1]
+    last = min(ordered.cumsum(dtype=float).searchsorted(share * total), len(ordered) - 1)
+    return max(float(ordered[last]), lowest)
 
 
 def log_normalizer(logits: np.ndarray) -> float:
     """What to subtract from a logit to get its log-probability."""
     peak = logits.max()
-    return float(peak + np.log(np.exp(np.maximum(logits - peak, -80)).sum()))
+    return float(peak + np.log(np.exp((logits - peak).clip(-80, 0)).sum()))

@@ -28,6 +28,7 @@ class Scheduler:
         self.slots, self._engine, self._speculator = slots, engine, speculator
         self.waiting: deque[Job] = deque()  # anybody appends; only the thread that steps removes
         self.running: list[Job] = []
+        self._swept = 0  # the queue's length when it was last swept
         token_bytes = max(1, sum(4 * op.k.width for op in engine.program.attentions))
         self._prefixes = PrefixCache(slots, system.available_memory() // 4 // token_bytes)
         self._lock = threading.RLock()
@@ -114,6 +115,11 @@ class Scheduler:
         for job in [job for job in self.running if job.done]:
             self.running = [other for other in self.running if other is not job]
             self._prefixes.keep(job.release())
+        if len(self.waiting) >= 2 * self._swept + self.slots:  # jobs that left the queue must not pile up in it
+            for job in [job for job in self.waiting.copy() if job.done]:
+                self.waiting.remove(job)
+            self._swept = len(self.waiting)
+        self._swept = min(self._swept, len(self.waiting))
 
 
 _SCHEDULERS: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()

@@ -23,18 +23,18 @@ class Speculator:
         self._rates: dict[tuple[Drafter, float], float] = {}  # how often guesses of each confidence were right
         self._timings: dict[int, deque[float]] = {}  # recent seconds for a step that checks this many guesses
         self._last_timed: dict[int, int] = {}
+        self._costs: list[float] = []  # seconds by guesses checked, once a plain step has been timed
         self._steps = 0
         self._credit = 1.0  # plain steps' worth of time that may still be lost
         self._guesses: dict[Drafter, list[Guess]] = {}
-        self._proposed = self._drafting = 0.0
+        self._began = self._proposed = self._drafting = 0.0
 
     def propose(self, tokens: list[int], sampler: Sampler, room: int) -> list[int]:
         """At most `room` tokens to feed after `tokens`. Call `observe` after the step."""
-        self._guesses, self._drafting, proposal = {}, 0.0, []
-        if len(self._timings.get(0, ())) >= 2 and self._credit > 0 and room > 0:
-            costs = self._costs()[: room + 1]
+        self._guesses, self._drafting, self._began, proposal = {}, 0.0, self._clock(), []
+        if self._costs and self._credit > 0 and room > 0:
             for drafter in self._drafters:
-                if proposal := self._draft(drafter, tokens, sampler, costs):
+                if proposal := self._draft(drafter, tokens, sampler, self._costs[: room + 1]):
                     break
         self._proposed = self._clock()
         return proposal
@@ -55,8 +55,10 @@ class Speculator:
                 self._rates[drafter, guess.confidence] = rate + 0.08 * ((guess.token == token) - rate)
                 if guess.token != token:
                     break
-        plain = self._cost(0) or seconds
-        spent = (self._drafting + (seconds if checked else plain)) / plain
+        if checked or not self._costs or self._steps % 8 == 0:
+            self._costs = self._estimated_costs()
+        plain = self._costs[0] if self._costs else seconds
+        spent = (self._proposed - self._began + (seconds if checked else plain)) / plain
         self._credit = max(-_RESERVE, min(self._credit + len(produced) * (1 + ALLOWANCE) - spent, _RESERVE))
 
     def close(self) -> None:
@@ -97,9 +99,11 @@ class Speculator:
             return None
         return sorted(timings)[len(timings) // 3]
 
-    def _costs(self) -> list[float]:
-        """Seconds by guesses checked. An unmeasured size is assumed cheap, so that it gets tried."""
-        costs: list[float] = []
-        for checked in range(LONGEST + 1):
+    def _estimated_costs(self) -> list[float]:
+        """An unmeasured size is assumed cheap, so that it gets tried."""
+        if not (plain := self._cost(0)):
+            return []
+        costs = [plain]
+        for checked in range(1, LONGEST + 1):
             costs.append(self._cost(checked) or 1.08 * costs[-1])
         return list(itertools.accumulate(reversed(costs), min))[::-1]

@@ -97,7 +97,7 @@ async def _body(request: Request) -> bytes:
             if len(body) > BODY_LIMIT:
                 raise HTTPException(413, f"The request is larger than the limit of {BODY_LIMIT} bytes. Send less.")
     except ClientDisconnect:
-        raise HTTPException(400, "The client left before it had sent its request.") from None
+        raise HTTPException(499, "The client left before it had sent its request.") from None
     return bytes(body)
 
 

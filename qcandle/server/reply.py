@@ -7,6 +7,7 @@ import secrets
 import time
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -64,7 +65,7 @@ class Reply(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         for job in self._order.jobs:
-            job.cancel()
+            job.fail(HTTPException(499, "The client left."))  # nginx's status for it, seen only in the metrics
 
     async def _change(self) -> None:
         await self._changed.wait()

@@ -90,6 +90,17 @@ def test_abandoned_streams_neither_block_nor_lose_their_place(load, random_path,
     assert not model._scheduler.running
 
 
+def test_jobs_that_leave_a_blocked_queue_do_not_pile_up(load, random_path):
+    model = load(random_path, parallel=1)
+    generator, running = model._generator, model.stream("x")
+    next(running)
+    for _ in range(50):
+        generator.scheduler.submit(job := generator.job("y", generator.defaults))
+        job.cancel()
+        next(running)
+    assert len(generator.scheduler.waiting) < 5
+
+
 @pytest.mark.parametrize("place", ["backend", "job"])
 @pytest.mark.parametrize("call", [0, 3])
 def test_ctrl_c_leaves_the_model_usable(model, alone, monkeypatch, place, call):

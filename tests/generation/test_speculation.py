@@ -19,8 +19,7 @@ def eager(model):
     """Makes guessing and checking look free, so that every guess is checked."""
     speculator = model._scheduler._speculator
     ticks = iter(range(10**9))
-    speculator._clock, speculator._costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
-    speculator._cost = lambda checked: 1.0
+    speculator._clock, speculator._estimated_costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
     return model
 
 
