@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle.quant.formats import BlockFormat, Field, FloatFormat
+from qcandle.quant import codec
+from qcandle.quant.formats import BlockFormat, Field, FloatFormat, running_form
+from qcandle.quant.tensor import Tensor
 
 STRIP = 32
 """Rows that are interleaved."""
@@ -108,3 +110,10 @@ class Layout:
 @functools.cache
 def layout_of(format: FloatFormat | BlockFormat) -> Layout:
     return Layout(format)
+
+
+def whole_blocks(tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    """Rows as repacking takes them: contiguous, widened, and float rows padded with zeros to whole blocks."""
+    data = codec.widen(tensor.format, tensor.read(start, stop))
+    missing = -data.shape[1] % layout_of(running_form(tensor.format)).file_size
+    return np.pad(data, ((0, 0), (0, missing))) if missing else np.ascontiguousarray(data)

@@ -6,7 +6,7 @@ import pytest
 from qcandle.jit import isa
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.quant import codec
-from qcandle.quant.formats import FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
+from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
 from qcandle.quant.tensor import Tensor
 from tests.support import programs
 from tests.support.oracles import relative_error
@@ -65,6 +65,6 @@ def test_quantized_experts():
     check(programs.experts(True, (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 40], 0.02)
 
 
-@pytest.mark.parametrize(("floats", "tolerance"), [(True, 5e-4), (False, 0.07)])  # int8 inputs add noise at each matrix
-def test_whole_model(floats, tolerance):
-    check(programs.model(floats=floats), [1, 3, 70, 1, 200, 1], tolerance)
+@pytest.mark.parametrize(("format", "tolerance"), [(F16, 5e-4), (None, 0.07)], ids=["floats", "mixed"])
+def test_whole_model(format, tolerance):
+    check(programs.model(format=format), [1, 3, 70, 1, 200, 1], tolerance)

@@ -78,14 +78,15 @@ def experts(normalize, formats=(F32, F32, F32), width=52, hidden=40):
     return g.finish(g.experts(_inputs(g, width), router, *matrices, used=3, normalize=normalize))
 
 
-def model(layers=2, floats=False):
-    """A whole model in mixed formats, with local and global attention and a tied output."""
-    g, table = Graph(), random_tensor(F16 if floats else Q6_K, (VOCABULARY, 256))
+def model(layers=2, format=None):
+    """A whole model in one format or in several, with local and global attention and a tied output."""
+    g, table = Graph(), random_tensor(format or Q6_K, (VOCABULARY, 256))
     x, rope = g.embed(table, 16.0), Rope((0.7 ** np.arange(16)).astype(np.float32), True)
+    hidden = 256 if format and format.block > 32 else 288
     for layer in range(layers):
-        shapes = (Q4_K, 256, 256), (Q4_K, 64, 256), (Q6_K, 64, 256), (Q8_0, 256, 256), (Q4_K, 288, 256), (Q4_K, 288, 256), (Q4_0, 256, 288)  # fmt: skip
+        shapes = (Q4_K, 256, 256), (Q4_K, 64, 256), (Q6_K, 64, 256), (Q8_0, 256, 256), (Q4_K, hidden, 256), (Q4_K, hidden, 256), (Q4_0, 256, hidden)  # fmt: skip
         *qkv, out, gate, up, down = (
-            Dense(random_tensor(F16 if floats else f, shape, 7 * layer + i)) for i, (f, *shape) in enumerate(shapes)
+            Dense(random_tensor(format or f, shape, 7 * layer + i)) for i, (f, *shape) in enumerate(shapes)
         )
         heads = g.linears(g.rms_norm(x, _vector(256, layer), 1e-5), *qkv)
         x = x + g.linear(g.attention(*heads, 32, rope=rope, window=None if layer % 2 else 90), out)

@@ -10,8 +10,7 @@ from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I32, Type, Value
 from qcandle.kernels.cpu.panels import combine
-from qcandle.kernels.layout import STRIP, layout_of
-from qcandle.quant import codec
+from qcandle.kernels.layout import STRIP, layout_of, whole_blocks
 from qcandle.quant.formats import BlockFormat, FloatFormat, running_form
 from qcandle.quant.tensor import Tensor
 
@@ -52,11 +51,8 @@ class Matrix:
 
     def fill(self, tensor: Tensor, isa: Isa, expert: int, start: int, stop: int) -> None:
         first, last = expert * self.rows + start, expert * self.rows + stop
-        data = codec.widen(tensor.format, tensor.read(first, last))
-        if missing := self.blocks * self.layout.file_size - data.shape[1]:  # float rows can have any length
-            data = np.pad(data, ((0, 0), (0, missing)))
         target = self.data[(expert * self.strips + start // STRIP) * self.strip_bytes :]
-        repack(isa, self.format)(np.ascontiguousarray(data), stop - start, self.blocks, target)
+        repack(isa, self.format)(whole_blocks(tensor, first, last), stop - start, self.blocks, target)
         tensor.release(first, last)
 
 

@@ -1,0 +1,68 @@
+"""Random models with real shapes, made in seconds with no network.
+
+python bench/random_models.py llama-8b Q4_K_M out.gguf
+"""
+
+import functools
+import sys
+
+import numpy as np
+
+from qcandle import models
+from qcandle.converter.plan import plan_types
+from qcandle.converter.writer import write_gguf
+from qcandle.loaders.model_file import ModelFile
+from qcandle.quant.formats import F32, Format
+from qcandle.quant.quantizer import quantize_rows
+from qcandle.quant.tensor import Tensor
+
+_KEYS = (
+    "vocab_size",
+    "block_count",
+    "embedding_length",
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+)
+SHAPES = {
+    "llama-8b": ("llama", (128256, 32, 4096, 14336, 32, 8), {}),
+    "smol-1.7b": ("llama", (49152, 24, 2048, 8192, 32, 32), {}),
+    "moe-1gb": (
+        "qwen3moe",
+        (32000, 16, 1024, 1024, 16, 4),
+        {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 1024},
+    ),
+}
+_POOL = 1021  # distinct rows of each type and length
+
+
+@functools.cache
+def _rows(format: Format, columns: int) -> np.ndarray:
+    return quantize_rows(np.random.default_rng(0).normal(0, columns**-0.5, (_POOL, columns)), format)
+
+
+def _tensor(format: Format, shape: tuple[int, ...], seed: int) -> Tensor:
+    if len(shape) == 1:
+        return Tensor.from_floats(np.ones(shape))
+    order = np.random.default_rng(seed).integers(0, _POOL, np.prod(shape[:-1]))
+    return Tensor(format, shape, lambda start, stop: _rows(format, shape[-1])[order[start:stop]])
+
+
+def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> ModelFile:
+    architecture, sizes, more = SHAPES[name]
+    values = (
+        dict(zip(_KEYS, sizes, strict=True)) | more | {"context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
+    )
+    values["block_count"] = layers or values["block_count"]
+    metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
+    metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
+    shapes = models.tensor_shapes(metadata)
+    plan = plan_types(ModelFile(name, metadata, {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}), mix)
+    return ModelFile(
+        name, metadata, {key: _tensor(plan[key], shape, seed) for seed, (key, shape) in enumerate(shapes.items())}
+    )
+
+
+if __name__ == "__main__":
+    model = random_model(*sys.argv[1:3])
+    write_gguf(sys.argv[3], model.metadata, model.tensors)

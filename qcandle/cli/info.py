@@ -1,0 +1,43 @@
+"""`qcandle info`"""
+
+import argparse
+import contextlib
+import itertools
+import platform
+
+from qcandle import __version__, cache, devices, report, system
+from qcandle.errors import QcandleError
+from qcandle.jit import isa
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _gpus() -> list[str]:
+    found = []
+    try:
+        for index in itertools.count():
+            gpu = devices.open_gpu(index)
+            found.append(f"{gpu.name} {gpu.description}, {report.size(gpu.free_memory())} free")
+    except QcandleError as error:
+        return found or [f"none. {error}"]
+    return found
+
+
+def run(args: argparse.Namespace) -> None:
+    size = 0
+    for path in cache.folder().rglob("*"):
+        with contextlib.suppress(OSError):
+            size += path.stat().st_size if path.is_file() else 0
+    lines = [
+        ("qcandle", f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"),
+        ("CPU", system.cpu_name()),
+        ("Instruction set", f"{isa.current().name} (available: {', '.join(each.name for each in isa.available())})"),
+        ("Threads", str(system.default_threads())),
+        ("Free memory", report.size(system.available_memory())),
+        *(("GPU", gpu) for gpu in _gpus()),
+        ("Cache", f"{cache.folder()} ({report.size(size)})"),
+    ]
+    for name, value in lines:
+        print(f"{name:16} {value}")

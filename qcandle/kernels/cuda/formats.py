@@ -1,0 +1,70 @@
+"""Writes a format's description as the C++ struct that the kernels are specialized with."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from qcandle.kernels.layout import SLAB, Term, layout_of
+from qcandle.quant.formats import BlockFormat, FloatFormat
+
+
+def slab_words(format: FloatFormat | BlockFormat) -> int:
+    """For one row."""
+    return -(-SLAB // layout_of(format).block * layout_of(format).size // 4)
+
+
+def multiplies_in_half(format: FloatFormat | BlockFormat) -> bool:
+    """F32 and BF16 hold values that float16 cannot, so cuBLAS takes them as float32."""
+    return not isinstance(format, FloatFormat) or format.exponent_bits == 5
+
+
+def _expression(terms: list[Term], word: str = "w[{}]") -> str:
+    shifted = (f"{word.format(t.word)} {'<<' if t.shift >= 0 else '>>'} {abs(t.shift)} & {t.mask:#x}u" for t in terms)
+    return "(" + " | ".join(f"({term})" for term in shifted) + ")"
+
+
+def _switch(signature: str, cases: Iterable[str]) -> str:
+    """Kernels call these with constants, so the switch is resolved when they are compiled."""
+    *first, last = cases
+    listed = "".join(f"case {index}: return {case};\n" for index, case in enumerate(first))
+    return f"static INLINE {signature} {{ switch (i) {{\n{listed}default: return {last}; }} }}"
+
+
+def _block_members(format: BlockFormat) -> list[str]:
+    layout, groups = layout_of(format), range(format.block // format.group)
+    quads = [_expression(layout.quad(index)) for index in range(format.block // 4)]
+    if format.table:
+        table = ", ".join(f"{word:#x}u" for word in np.array((format.table + (0,) * 16)[:16], np.int8).view("<u4"))
+        quads = [f"look_up({quad}, {table})" for quad in quads]
+    scales, minimums = ["1"], ["1"]
+    if field := format.scales:
+        pattern = "(signed char){}" if field.signed else f"(int){{}} - {field.zero}"
+        scales = [pattern.format(_expression(layout.scale(group))) for group in groups]
+    if format.mins:
+        minimums = [f"-(int){_expression(layout.minimum(group))}" for group in groups]
+    return [
+        f"static constexpr int GROUP = {min(format.group, 32)}, ZERO = {0 if format.codes.signed else format.codes.zero};",
+        f"static constexpr float UNIT = {float(format.unit)}f;",
+        _switch("int quad(const unsigned* w, int i)", quads),
+        _switch("int scale(const unsigned* w, int i)", scales),
+        _switch("int minimum(const unsigned* w, int i)", minimums),
+    ]
+
+
+@functools.cache
+def struct_body(format: FloatFormat | BlockFormat) -> str:
+    layout, floats = layout_of(format), isinstance(format, FloatFormat)
+    stores = "".join(
+        f"store({word}, {_expression(layout.repacked(word), 'load({})')});\n" for word in range(layout.words)
+    )
+    offsets = [str(offset + byte) for offset, size in layout.scalars for byte in range(size)]
+    members = [
+        f"static constexpr bool FLOAT = {int(floats)};",
+        f"static constexpr int BLOCK = {layout.block}, FILE_SIZE = {layout.file_size}, HEAD = {layout.head};",
+        f"static constexpr int BLOCK_WORDS = {layout.words}, WORDS = {slab_words(format)};",
+        f"static constexpr int EXPONENT_BITS = {5 if multiplies_in_half(format) else 8};",
+        _switch("int scalar_offset(int i)", ["i"] if floats else offsets),
+        f"template <class Load, class Store> static INLINE void repack(Load load, Store store) {{\n{stores}}}",
+    ]
+    return "\n".join(members + (_block_members(format) if isinstance(format, BlockFormat) else []))

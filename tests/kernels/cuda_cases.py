@@ -1,0 +1,112 @@
+"""Every CUDA kernel against the numpy backend.
+
+test_cuda.py runs these on the host under AddressSanitizer. With QCANDLE_TEST_GPU=1 they run on a real GPU instead.
+"""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+
+from qcandle import devices
+from qcandle.engine import Engine, Feed, Sequence
+from qcandle.kernels.cuda import CudaBackend, lowering, self_check
+from qcandle.kernels.reference import ReferenceBackend
+from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K
+from tests.support import programs
+from tests.support.cuda_host.device import HostDevice
+from tests.support.oracles import relative_error
+
+ON_GPU = bool(os.environ.get("QCANDLE_TEST_GPU"))
+device = functools.cache(devices.open_gpu if ON_GPU else HostDevice)
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+
+
+@pytest.fixture(autouse=True)
+def small_scratch(monkeypatch):
+    """So that even these small matrices are dequantized in several pieces."""
+    monkeypatch.setattr(lowering, "SCRATCH", 100_000)
+
+
+def check(program, pieces, tolerance, cache_type="f16", tokens=programs.TOKENS):
+    actual = programs.run(program, CudaBackend(program, device(), cache_type), pieces, tokens)
+    expected, cuts = programs.expected(program, sum(pieces), cache_type, tokens), np.cumsum(pieces)[:-1]
+    assert max(map(relative_error, np.split(actual, cuts), np.split(expected, cuts))) < tolerance
+
+
+@each_format
+def test_embedding(format):
+    check(programs.embedding(format), [71], 2e-7, tokens=list(range(71)))
+
+
+@each_format
+def test_fused_product(format):
+    check(programs.product(format), [1, 1, 2, 5], 1e-5, tokens=list(range(9)))
+
+
+@each_format
+def test_cublas_product(format):
+    check(programs.product(format), [19], 6e-4, tokens=list(range(19)))
+
+
+@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu")])
+def test_norms_activations_and_sums(center, activation):
+    check(programs.feed_forward(center, activation), [1, 3, 20], 1e-5)
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("name", programs.ATTENTIONS)
+def test_attention(name, cache_type):
+    pieces = [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30] if ON_GPU else [1, 2, 126, 1, 2]
+    check(programs.attention(**programs.ATTENTIONS[name]), pieces, 1e-3, cache_type)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_experts(normalize):
+    check(programs.experts(normalize), [1, 2, 17], 1e-5)
+
+
+def test_quantized_experts():
+    check(programs.experts(True, (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 17], 0.03)
+
+
+@pytest.mark.parametrize(("format", "tolerance"), [(F16, 3e-3), (None, 0.1)], ids=["floats", "mixed"])
+def test_whole_model(format, tolerance):
+    check(programs.model(format=format), [20, 1, 3], tolerance)
+
+
+def test_sequences_share_a_step_and_a_prefix():
+    program = programs.model(format=F16)
+
+    def logits(backend):
+        engine, first = Engine(program, backend, 200), Sequence()
+        engine.step([Feed(first, programs.TOKENS[:70], 0)])
+        second = first.fork(66)
+        together = engine.step([Feed(first, [1]), Feed(second, [2]), Feed(Sequence(), [3])])
+        return np.concatenate(together + engine.step([Feed(second, [4, 5]), Feed(first, [6])]))
+
+    assert relative_error(logits(CudaBackend(program, device())), logits(ReferenceBackend(program))) < 3e-3
+
+
+def test_offloaded_layers(monkeypatch):
+    monkeypatch.setattr(devices, "open_gpu", lambda index: device())
+    program = programs.model(3, format=F16)
+    backend = devices.create_engine(program, 100, device="cuda", gpu_layers=1).backend
+    assert backend.device == "cpu+cuda:0"
+    assert relative_error(programs.run(program, backend, [20, 1, 2]), programs.expected(program, 23)) < 3e-3
+
+
+@pytest.mark.skipif(not ON_GPU, reason="on the host, other tests cover each side")
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@each_format
+def test_offloaded_formats(format, cache_type):
+    program = programs.model(2, format)
+    backend = devices.create_engine(program, 400, device="cuda", gpu_layers=1, kv_type=cache_type).backend
+    assert (
+        relative_error(programs.run(program, backend, [300, 1, 3]), programs.expected(program, 304, cache_type)) < 0.07
+    )
+
+
+def test_self_check():
+    self_check.check(device())
