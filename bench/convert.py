@@ -44,7 +44,7 @@ def peer(source: object, args: argparse.Namespace, folder: Path) -> tuple[float,
     return measure(program, source, folder / "peer.gguf", args.quant, args.threads)
 
 
-def generate(folder: Path, layers: int, width: int = 1024, hidden: int = 2816, vocabulary: int = 32768) -> Path:
+def generate(folder: Path, layers: int, width: int = 512, hidden: int = 1536, vocabulary: int = 32768) -> Path:
     """A BF16 Llama checkpoint, whose tensors all repeat the same random weights."""
     import numpy as np
 
@@ -85,7 +85,7 @@ def main() -> None:
         folder = Path(scratch)
         ours(generate(folder / "model", 1, vocabulary=256), args, folder)  # compiles the quantizers
         if args.what == "time":
-            print("| Source | qcandle | llama-quantize | Ratio | Their peak memory |\n|---|---|---|---|---|")
+            print("| Source | qcandle | llama-quantize | Ratio | Peak memory of each |\n|---|---|---|---|---|")
             for source in args.sources:
                 with open(source, "rb") as file:  # both read it from the page cache
                     while file.read(1 << 20):

@@ -24,7 +24,7 @@ from qcandle.devices import create_engine
 from qcandle.loaders.gguf import read_gguf
 
 sys.path[0] = str(Path(__file__).parents[1])
-from tests.support.oracles import llama_cpp_logits, mean_divergence
+from tests.support.oracles import llama_cpp_logits, mean_divergence  # noqa: E402
 
 CHUNK = 512
 MIXES = [mix for mix in FILE_TYPES if mix.startswith(("Q", "IQ"))]

@@ -9,6 +9,7 @@ from qcandle.cli.convert import byte_count, finish
 from qcandle.converter.conversion import Conversion
 from qcandle.converter.plan import plan_types
 from qcandle.loaders.json_file import read_json
+from qcandle.loaders.locate import home
 from qcandle.quant.formats import BF16
 
 
@@ -37,7 +38,7 @@ def main() -> None:
         source.metadata["general.name"] = args.model_name
     if args.vocab_only:
         source.tensors = {}
-    output = args.outfile or (args.model if conversion.path.parent.name != "snapshots" and not args.remote else ".")
+    output = args.outfile or ("." if args.remote or home(conversion.path) != conversion.path else str(conversion.path))
     for field in ("{}", "{ftype}", "{outtype}", "{FTYPE}", "{OUTTYPE}"):
         output = output.replace(field, conversion.mix if field.isupper() else conversion.mix.lower())
     finish(conversion, output, args.dry_run, args.split_max_size or None)

@@ -9,7 +9,7 @@ from qcandle import __version__, cache, loaders
 from qcandle.converter import source
 from qcandle.errors import QcandleError
 from qcandle.loaders.gguf import read_gguf
-from qcandle.loaders.locate import locate, model_name
+from qcandle.loaders.locate import home, locate, model_name
 from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.report import log
 
@@ -54,7 +54,7 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
 
     mix, name = mix_named(quant), re.sub(r"[^\w.-]", "_", model_name(folder))[:60]
     sources = [folder, locate(tokenizer, weights=False)[0]] if tokenizer else [folder]
-    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(path.resolve()) for path in sources))[:8]}"
+    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(home(path.resolve())) for path in sources))[:8]}"
     path = cache.folder() / "models" / f"{prefix}{cache.digest(__version__, *map(_state, sources))[:8]}.gguf"
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)

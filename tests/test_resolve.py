@@ -17,6 +17,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_checkpoint_is_converted_once_and_again_when_it_changes(tmp_path, cache):
     folder = files.checkpoint(tmp_path / "m")
+    files.saved(folder / "stray-Q4_0.gguf", files.small_model(format="Q4_0"))
     expected = files.contents(resolve.open_model(folder))
     assert expected["output.weight"][0] == "Q8_0"
     (converted,) = cache.glob("models/*")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from qcandle.cli.listing import table
 from qcandle.converter.calibration.recipe import TOKENS, Recipe
+from qcandle.cli.options import add_legacy_options
 from qcandle.converter.mixes import MIXES
 from qcandle.report import size
 
@@ -51,10 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--bits", type=float, metavar="X", help="the same, for this many bits per weight")
     add("--imatrix", metavar="FILE", help="weight errors by an importance matrix: faster, but not as good")
-    add = parser.add_argument_group("what GGML and llama2.c files do not store").add_argument
-    add("-c", "--context", type=int, metavar="N", help="the context that the model was trained with")
-    add("--norm-eps", type=float, metavar="X", help="1e-6 for Llama 1, 1e-5 for Llama 2")
-    add("--rope-base", type=float, metavar="X", help="default: 10000; 1e6 for Code Llama")
+    add_legacy_options(parser).add_argument("-c", "--context", type=int, metavar="N", help="the trained context")
 
 
 def run(args: argparse.Namespace) -> None:

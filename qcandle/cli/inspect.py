@@ -14,7 +14,7 @@ from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.errors import QcandleError
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
-from qcandle.loaders.safetensors import read_safetensors, read_stored
+from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 from qcandle.report import size
@@ -32,7 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path, _ = locate(args.file)
-    file = ModelFile(args.file, {}, read_stored(path)) if path.is_dir() else loaders.open_file(path)
+    if path.is_dir() or path.suffix == ".safetensors":
+        file = ModelFile(args.file, {}, read_stored(path) if path.is_dir() else read_shard(path))
+    else:
+        file = loaders.open_file(path)
     if args.tensor is not None:
         if path.is_dir() and any(tensor.format.name.startswith(("F8", "F64")) for tensor in file.tensors.values()):
             file.tensors |= read_safetensors(path)

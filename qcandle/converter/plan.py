@@ -59,9 +59,8 @@ def plan_types(
             formats.running_form(tensor.format)
         if plan[name] != wanted:
             fallbacks[f"{wanted} to {plan[name]}"] += 1
-    if unused:
-        pattern = min(pattern.pattern for pattern in unused)
-        raise QcandleError(f"No matrix's name matches {pattern!r}. Correct --tensor-type; --dry-run lists the names.")
+    for pattern in unused:
+        log.warning("No matrix's name matches %r, so it changes nothing. --dry-run lists the names.", pattern.pattern)
     if fallbacks:
         changes = ", ".join(f"{count} from {change}" for change, count in fallbacks.most_common())
         log.warning("Some matrices have rows that are not whole blocks, and fall back to a larger type: %s.", changes)

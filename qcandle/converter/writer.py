@@ -49,8 +49,7 @@ def _value(value: Any) -> tuple[int, bytes]:
             return gguf.ARRAY, struct.pack("<IQ", gguf.STRING, len(value)) + b"".join(map(_string, value))
         if isinstance(value[0], list | tuple | np.ndarray):
             return gguf.ARRAY, struct.pack("<IQ", gguf.ARRAY, len(value)) + b"".join(_value(v)[1] for v in value)
-        value = np.array(value)
-        value = value.astype({"i": np.int32, "f": np.float32}.get(value.dtype.kind, value.dtype))
+        value = np.array(value, {"i": np.int32, "f": np.float32}.get(np.array(value).dtype.kind))
     if isinstance(value, np.ndarray):
         return gguf.ARRAY, struct.pack("<IQ", _KINDS[value.dtype], value.size) + value.tobytes()
     if type(value) is int:
@@ -68,7 +67,7 @@ def _header(metadata: Metadata, tensors: dict[str, Tensor]) -> bytes:
     for key, value in metadata.items():
         try:
             kind, data = _value(value)
-        except (KeyError, UnicodeError):
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):  # what JSON can hold and GGUF cannot
             raise QcandleError(f"GGUF cannot hold the value of {key}: {value!a:.60}. Correct the model.") from None
         pieces += [_string(key), struct.pack("<I", kind), data]
     offset = 0

@@ -35,6 +35,8 @@ def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFi
         return ggml.read_ggml(file, settings)
     if llama2c.recognizes(file):
         return llama2c.read_llama2c(file, settings)
+    if start[4:9] == b"\0\0\0\0{":
+        raise QcandleError(f"{file.path} is one safetensors file. Give the checkpoint's folder, with its config.json.")
     kinds = (kind for magic, kind in _FOREIGN.items() if start.startswith(magic))
     raise QcandleError(
         f"{file.path} is {next(kinds, f'not a model file (it starts with {start!r})')}. "

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
@@ -11,6 +12,8 @@ from qcandle.errors import QcandleError
 from qcandle.loaders import gguf, safetensors
 from qcandle.loaders.json_file import read_json
 from qcandle.report import log
+
+Vet = Callable[[Path], object]
 
 TIMEOUT = 10  # seconds for the listing, after which the cache is used
 
@@ -52,58 +55,67 @@ def _explained(name: str) -> Iterator[None]:
         ) from error
 
 
-class Repository:
-    """The main branch of `owner/repo`, or as much of it as is cached if the Hub cannot be reached."""
+@dataclass
+class _Snapshot:
+    """One commit of a repository."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.commit = name, None
-        self.failure: QcandleError | None = None  # why there is no listing
-        try:
-            with _explained(name):
-                info = huggingface_hub.HfApi().model_info(name, timeout=TIMEOUT)
-            self.commit, self.files = info.sha, [file.rfilename for file in info.siblings or ()]
-        except QcandleError as error:
-            self.failure = error
-            snapshot = self._snapshot()
-            self.files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-            if not self.files:
-                raise
-            if not constants.HF_HUB_OFFLINE:
-                log.warning("The Hub did not list %s, so only its files that were downloaded before are used.", name)
+    name: str
+    folder: Path  # in the Hub's cache
+    files: list[str]
 
-    def _snapshot(self) -> Path:
-        folder = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
-        with contextlib.suppress(OSError):
-            return folder / "snapshots" / (self.commit or (folder / "refs" / "main").read_text().strip())
-        return folder / "snapshots" / "none"
-
-    def _fetch(self, *files: str) -> Path:
+    def fetch(self, *files: str) -> Path:
         """The path of the first. An absent file is named before any download starts."""
         if absent := [file for file in files if file not in self.files]:
-            raise self.failure or QcandleError(f"{self.name} lacks {absent[0]}. Use another copy of this model.")
+            raise QcandleError(f"{self.name} lacks {absent[0]}. Use another copy of this model.")
         with _explained(self.name):
             for file in files:
-                if not (self._snapshot() / file).is_file():
+                if not (self.folder / file).is_file():
                     huggingface_hub.hf_hub_download(self.name, file)
-        return self._snapshot() / files[0]
+        return self.folder / files[0]
 
-    def fetch_file(self, file: str) -> Path:
-        """With all its parts."""
-        return self._fetch(*(part.as_posix() for part in gguf.parts(Path(file))))
-
-    def fetch_checkpoint(self, weights: bool, vet: Callable[[Path], object] | None) -> Path:
-        """The small files come first, so that a checkpoint which cannot be converted costs no large download."""
+    def fetch_model(self, file: str | None, weights: bool, vet: Vet | None) -> Path:
+        """A file with all its parts, or else the checkpoint."""
+        if file:
+            return self.fetch(*(part.as_posix() for part in gguf.parts(Path(file))))
         shards = safetensors.weight_files([file for file in self.files if "/" not in file])
-        if weights and not (shards and "config.json" in self.files):
-            raise self.failure or safetensors.no_weights(self.name, self.files)
-        for file in self.files:
+        if weights and not shards:
+            raise safetensors.no_weights(self.name, self.files)
+        for file in self.files:  # these come first, so that a refusal costs no large download
             if file in _SMALL_FILES or file.startswith("additional_chat_templates/"):
-                self._fetch(file)
+                self.fetch(file)
         if weights:
-            safetensors.quantization(read_json(self._fetch("config.json")), self.name)
+            safetensors.quantization(read_json(self.fetch("config.json")), self.name)
             if vet:
-                vet(self._snapshot())
+                vet(self.folder)
             if safetensors.INDEX in self.files and shards != ["model.safetensors"]:
-                shards = safetensors.shard_names(self._fetch(safetensors.INDEX))
-            self._fetch(*shards)
-        return self._snapshot()
+                shards = safetensors.shard_names(self.fetch(safetensors.INDEX))
+            self.fetch(*shards)
+        return self.folder
+
+
+def _cached(name: str, root: Path) -> Iterator[_Snapshot]:
+    """What was downloaded before: the main branch first, then other commits from the newest."""
+    main = ""
+    with contextlib.suppress(OSError):
+        main = (root / "refs" / "main").read_text().strip()
+    for folder in sorted(root.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime)):
+        if files := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]:
+            yield _Snapshot(name, folder, files)
+
+
+def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, vet: Vet | None) -> Path:
+    """The file that `choose` picks from the repository's files, or its checkpoint's folder if that picks none."""
+    root = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    try:
+        with _explained(name):
+            info = huggingface_hub.HfApi().model_info(name, timeout=TIMEOUT)
+    except QcandleError:
+        for snapshot in _cached(name, root):
+            with contextlib.suppress(QcandleError):
+                path = snapshot.fetch_model(choose(snapshot.files), weights, vet)
+                if not constants.HF_HUB_OFFLINE:
+                    log.warning("The Hub did not list %s, so the copy that was downloaded before is used.", name)
+                return path
+        raise
+    snapshot = _Snapshot(name, root / "snapshots" / str(info.sha), [file.rfilename for file in info.siblings or ()])
+    return snapshot.fetch_model(choose(snapshot.files), weights, vet)

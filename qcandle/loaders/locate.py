@@ -15,6 +15,7 @@ TO_CONVERT = ("F32", "BF16", "F16", "Q8_0")
 
 _REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+)/?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors", ".json", ".model")
+_CHECKPOINT_FILE = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")  # stands for its folder
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_?[a-z0-9]{1,3}(?![a-z0-9]))*|bf16|fp?16|fp?32|[mn][xv]fp4)", re.I)
 _ALIASES = {"FP16": "F16", "FP32": "F32", "Q3K": "Q3KM", "Q4K": "Q4KM", "Q5K": "Q5KM"}
 
@@ -32,11 +33,16 @@ def split_quant(name: str) -> tuple[str, str]:
     return (stem[: found[-1].start()].rstrip("-_."), found[-1][0].upper()) if found else (stem, "")
 
 
+def home(folder: Path) -> Path:
+    """A checkpoint in the Hub's cache is in a folder named for its commit. Its repository's folder outlasts that."""
+    return folder.parent.parent if folder.parent.name == "snapshots" else folder
+
+
 def model_name(path: Path) -> str:
-    """Without its quant. A folder in the Hub's cache is named for its commit, so that gives the repository's name."""
+    """Without its owner and its quant."""
     path = Path(os.path.abspath(path))
     if path.is_dir():
-        return path.parent.parent.name.split("--")[-1] if path.parent.name == "snapshots" else path.name
+        return re.sub(r"^models--.*?--", "", home(path).name)
     return split_quant(path.name)[0] or path.stem
 
 
@@ -50,12 +56,16 @@ def _models(files: list[str]) -> list[str]:
     return sorted(found)
 
 
+def _is_checkpoint(files: list[str]) -> bool:
+    return "config.json" in files and any(file.endswith(".safetensors") and "/" not in file for file in files)
+
+
 def choose(name: str, files: list[str], quant: str | None, converting: bool) -> str | None:
     """The one of a folder's or repository's `files` that `quant` (or a file name) means; None for its safetensors."""
     if quant in files:
         return quant
     models = {file: split_quant(file.rpartition("/")[2])[1] for file in _models(files)}
-    checkpoint = "config.json" in files and any(file.endswith(".safetensors") and "/" not in file for file in files)
+    checkpoint = _is_checkpoint(files)
     if not models or (checkpoint and converting):
         return None
     for wanted in [quant] if quant else TO_CONVERT if converting else TO_RUN:
@@ -92,21 +102,16 @@ def locate(
         name, quant = match.groups()
     path = Path(name)
     if os.path.isdir(name):
-        file = choose(name, os.listdir(path), quant, converting) if weights or quant else None
+        files = os.listdir(path) if os.access(path, os.R_OK) else []
+        file = choose(name, files, quant, converting) if quant or (weights and not _is_checkpoint(files)) else None
         return (path / file, None) if file else (path, quant)
     if os.path.exists(name) and not quant:
-        return (path.parent if name.endswith((".safetensors", ".index.json", "config.json")) else path), None
+        return (path.parent if _CHECKPOINT_FILE.fullmatch(path.name) else path), None
     repository = _REPOSITORY.fullmatch(name) if isinstance(model, str) and not os.path.exists(name) else None
     if not repository or (name.endswith(_FILE_SUFFIXES) and not quant):
         raise QcandleError(f"{model} does not exist. Give a file, a folder, or owner/repo on the Hugging Face Hub.")
 
-    from qcandle.loaders.hub import Repository
+    from qcandle.loaders import hub
 
-    source = Repository(repository[1])
-    try:
-        file = choose(source.name, source.files, quant, converting or not weights)
-    except QcandleError as error:  # a listing of the cache is not all that there is to choose from
-        raise source.failure or error from None
-    if file:
-        return source.fetch_file(file), None
-    return source.fetch_checkpoint(weights, vet), quant
+    path = hub.fetch(repository[1], lambda files: choose(name, files, quant, converting or not weights), weights, vet)
+    return path, quant if path.is_dir() else None

@@ -75,12 +75,13 @@ def test_rows_that_are_not_whole_blocks_fall_back(caplog):
     assert "from Q4_K to Q5_0" in caplog.text
 
 
-def test_the_first_matching_override_decides():
+def test_the_first_matching_override_decides(caplog):
     file = skeleton()
-    plan = names(plan_types(file, "Q4_0", parse_overrides({r"blk\.1\.": "q8_0", "ffn": "Q5K"})))
+    plan = names(plan_types(file, "Q4_0", parse_overrides({r"blk\.1\.": "q8_0", "ffn": "Q5K", "fnn": "F16"})))
     roles = ("blk.1.ffn_up", "blk.10.ffn_up", "blk.10.attn_q", "blk.1.ffn_norm")
     assert [plan[f"{role}.weight"] for role in roles] == ["Q8_0", "Q5_K", "Q4_0", "F32"]
-    for overrides, message in (({"(": "F16"}, "regular expression"), ({"fnn": "F16"}, "fnn"), ({".": "Q9"}, "Q9")):
+    assert "matches 'fnn'" in caplog.text
+    for overrides, message in (({"(": "F16"}, "regular expression"), ({".": "Q9"}, "Q9")):
         with pytest.raises(QcandleError, match=message):
             plan_types(file, "Q4_0", parse_overrides(overrides))
 

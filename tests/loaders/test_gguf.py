@@ -76,6 +76,7 @@ def test_strings_that_look_like_lengths(read, odd_share):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04" + bytes(60), "pickled"),
+        (struct.pack("<Q", 2) + b"{}", "one safetensors file"),
         (b"just some text, long enough for a header", "not a model file"),
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "big-endian"),
         (b"GGUF" + struct.pack("<IQQ", 9, 0, 0), "version 9"),

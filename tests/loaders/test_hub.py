@@ -48,10 +48,12 @@ def test_only_the_quant_asked_for_is_downloaded_and_then_works_offline(hub, tmp_
     assert "has no Q6_K" in absent and "F16, Q4_0, Q5_0" in absent
     assert "Check the spelling" in misspelt
 
-    assert hub.open("me/m-GGUF:Q4_0", HF_HUB_OFFLINE="1") == ["Q4_0"]
+    hub.commit = "2" * 40  # the files above stay in the older commit's folder
+    assert hub.open("me/m-GGUF:Q5_0") == ["Q5_0"]
     hub.down = True
-    cached, *others = hub.open("me/m-GGUF:F16", "me/m-GGUF:Q5_0", "me/other")
-    assert cached == "F16" and all("Check the connection" in message for message in others)
+    for settings in ({}, {"HF_HUB_OFFLINE": "1"}):
+        old, new, *others = hub.open("me/m-GGUF:F16", "me/m-GGUF:Q5_0", "me/m-GGUF:Q6_K", "me/other", **settings)
+        assert (old, new) == ("F16", "Q5_0") and all("Check the connection" in message for message in others)
 
 
 def test_checkpoints_download_what_conversion_reads(hub):
