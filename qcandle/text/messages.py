@@ -37,7 +37,7 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     elif result["role"] != "assistant":
         raise QcandleError(f"{name} has no content. Give it a string.")
     else:  # a template that does not test for none would print it or fail on it
-        tested = "tool_calls" in result and re.search(r"content['\"]?\]? is (not )?none", source)
+        tested = "tool_calls" in result and re.search(r"\bcontent['\"]?\]? is (not )?none", source)
         result["content"] = None if tested else ""
     return result
 
