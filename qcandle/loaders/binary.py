@@ -96,11 +96,15 @@ class Reader:
         self.require(offset + math.prod(shape[:-1]) * row, f"tensor {name!r}")
 
         def read(start: int, stop: int) -> np.ndarray:
-            return np.frombuffer(data, np.uint8, (stop - start) * row, offset + start * row).reshape(stop - start, row)
+            rows = np.frombuffer(data, np.uint8, (stop - start) * row, offset + start * row).reshape(stop - start, row)
+            if len(shape) == 1:  # vectors are read when a model is built, and would keep their neighbours in memory
+                rows = rows.copy()
+                release(start, stop)
+            return rows
 
         def release(start: int, stop: int) -> None:
-            # Reading one page maps its neighbours too, up to a huge page, so some released rows have come back.
-            first = offset + start * row
-            system.release_mapped(data, first - first % system.HUGE_PAGE, offset + stop * row)
+            # Reading one page also maps its neighbours, up to a huge page, whether or not they were released before.
+            first, last = offset + start * row, offset + stop * row
+            system.release_mapped(data, first - first % system.HUGE_PAGE, last + -last % system.HUGE_PAGE)
 
         return Tensor(format, tuple(shape), read, release)
