@@ -166,6 +166,13 @@ class Machine(Code):
             result = result | index.equals(code).to(I8) & entry
         return result.view(I32)
 
+    def pin(self, x: Value) -> Value:
+        """The same vector, computed here and now. Left alone, LLVM regroups integer sums until registers run out."""
+        if self.isa.family == "any":
+            return x
+        register = "v" if self.isa.family == "x86" else "w"
+        return self.emit(x.type, f'call {x.type} asm sideeffect "", "={register},0"({x})')
+
     def pause(self) -> None:
         """A hint inside a spin loop."""
         if self.isa.family == "x86":

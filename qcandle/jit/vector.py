@@ -171,6 +171,21 @@ class Variable:
         self._code.lines.append(f"store {self._code.typed(self._type, new)}, ptr {self._name}")
 
 
+class Cell:
+    """A variable that is kept in memory, to leave the registers to others."""
+
+    def __init__(self, address: Value, kind: Type) -> None:
+        self._address, self._type = address, kind
+
+    @property
+    def value(self) -> Value:
+        return self._address.code.load(self._address, self._type)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._address.code.store(self._address, new)
+
+
 class Code:
     """One function. Its parameters, and all addresses, are 64-bit integers."""
 

@@ -18,6 +18,9 @@ from qcandle.quant.tensor import Tensor
 STRIP = 32
 """Rows that are interleaved."""
 
+RUN = 32
+"""Codes after which the arrangement of their bits repeats, so that a kernel can loop."""
+
 SLAB = 256
 """Columns that a kernel takes at a time."""
 
@@ -98,12 +101,14 @@ class Layout:
         return placed
 
     def _place_codes(self, field: Field) -> np.ndarray:
-        """Planes of 8, 4, 2 or 1 bits. Byte `i` of a word serves code `i` of each of several quads."""
-        (quad, byte), planes = np.divmod(np.arange(field.count)[:, None], 4), []
+        """Each run takes `field.width` words: planes of 8, 4, 2 or 1 bits, whose byte `i` serves code `i` of quads."""
+        run, within = np.divmod(np.arange(field.count)[:, None], RUN)
+        (quad, byte), first, planes = np.divmod(within, 4), self.words + run * field.width, []
         for width in (width for width in (8, 4, 2, 1) if field.width & width):
             word, place = np.divmod(quad, 8 // width)
-            planes.append(32 * (self.words + word) + 8 * byte + place * width + np.arange(width))
-            self.words += field.count * width // 32
+            planes.append(32 * (first + word) + 8 * byte + place * width + np.arange(width))
+            first = first + width
+        self.words += field.count // RUN * field.width
         return self._place(field, np.hstack(planes))
 
 

@@ -69,13 +69,7 @@ def encoding_for(format: FloatFormat | BlockFormat, isa: Isa) -> Encoding:
         while max(map(abs, format.levels)) * 127 * span // 2 > 32767:
             span //= 2
     zero = 0 if signed else -min(format.levels)
-    return Encoding(
-        format.block,
-        True,
-        zero,
-        span if zero or isa.dot == "pairs" else format.group,
-        0 if format.m is None else format.group,
-    )
+    return Encoding(format.block, True, zero, span, 0 if format.m is None else format.group)
 
 
 class Panel:
@@ -89,8 +83,9 @@ class Panel:
     def _scalar(self, index: int | Value, kind: Type) -> Value:
         return self.k.load(self._block + (self._row + index * STRIP) * (kind.bits // 8), kind.of(self.k.lanes))
 
-    def _read(self, terms: list[Term]) -> Value:
-        return combine(terms, lambda word: self.k.load(self._words + word * 4 * STRIP, self.k.ints))
+    def _read(self, terms: list[Term], later: int | Value = 0) -> Value:
+        first = self._words + later * (4 * STRIP)
+        return combine(terms, lambda word: self.k.load(first + word * 4 * STRIP, self.k.ints))
 
     @property
     def _blocks(self) -> BlockFormat:
@@ -116,9 +111,9 @@ class Panel:
         m = self.k.from_half(self._scalar(1, I16))
         return -m if self._blocks.mins else m
 
-    def codes(self, quad: int, zero: int) -> Value:
+    def codes(self, run: int | Value, quad: int, zero: int) -> Value:
         """Four levels per lane, each plus `zero`, as bytes. `zero` is 0 or the one that makes them unsigned."""
-        format, stored = self._blocks, self._read(self.layout.quad(quad))
+        format, stored = self._blocks, self._read(self.layout.quad(quad), run * self._blocks.codes.width)
         if format.table:
             return self.k.lookup(tuple(level + zero for level in format.table), stored)
         if format.codes.signed:

@@ -11,7 +11,7 @@ from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Value
 from qcandle.kernels.cpu.panels import Encoding, Panel
-from qcandle.kernels.layout import SLAB, STRIP, layout_of
+from qcandle.kernels.layout import RUN, SLAB, STRIP, layout_of
 from qcandle.quant.formats import BlockFormat, FloatFormat
 
 
@@ -89,13 +89,14 @@ def embed(
             with k.loop(0, layout.block) as column:
                 k.store(target + column * 4, panel.column(column)[0] * scale)
             return
-        for quad in range(format.block // 4):
-            k.store(scratch + 4 * quad, panel.codes(quad, 0)[0])
+        with k.loop(0, format.block // RUN) as run:
+            for quad in range(RUN // 4):
+                k.store(scratch + run * RUN + 4 * quad, panel.codes(run, quad, 0)[0])
         for group in range(format.block // format.group):
             step = (panel.d() * panel.scale(group).to(F32) if format.scales else panel.d())[0]
             offset = k.zeros() if format.m is None else panel.m()
             offset = (offset * panel.minimum(group).to(F32) if format.mins else offset)[0]
-            for column in range(group * format.group, (group + 1) * format.group, k.lanes):
+            with k.loop(group * format.group, (group + 1) * format.group, k.lanes) as column:
                 levels = k.load(scratch + column, I8.of(k.lanes)).to(F32)
                 k.store(target + 4 * column, (levels * step + offset) * scale)
 

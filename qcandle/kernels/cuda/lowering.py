@@ -24,7 +24,15 @@ _ACTIVATIONS = (None, "silu", "gelu")
 
 def matvec_source(formats: tuple, gated: bool, tile: int) -> Source:
     return Source(
-        "matvec.cu", formats, (("PARTS", len(formats)), ("GATED", gated), ("TOKENS", tile), ("AHEAD", TUNING["ahead"]), ("BOUND", TUNING["bound"]))
+        "matvec.cu",
+        formats,
+        (
+            ("PARTS", len(formats)),
+            ("GATED", gated),
+            ("TOKENS", tile),
+            ("AHEAD", TUNING["ahead"]),
+            ("BOUND", TUNING["bound"]),
+        ),
     )
 
 
@@ -50,7 +58,7 @@ class Lowering:
     ) -> None:
         arguments = {name: self._space.buffer(a) if isinstance(a, Value) else a for name, a in arguments.items()}
         x, y, z = (*grid, 1, 1)[:3]
-        self.labels.append(f"{kernel} {source.formats} {grid} {threads} {arguments.get('columns','')}")
+        self.labels.append(f"{kernel} {source.formats} {grid} {threads} {arguments.get('columns', '')}")
         self.launches.append(
             self._device.launcher(source, kernel, (x, y, z), threads, pack_arguments(source, kernel, arguments))
         )
