@@ -13,7 +13,6 @@ from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment, SegmentLines
 
-REDRAW_SECONDS = 0.08  # drawing takes time from the model
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # or vector<int> would vanish
 
@@ -22,14 +21,14 @@ def write_markdown(stream: Iterator[tuple[str, str]]) -> None:
     """`stream` yields new thinking, which is dimmed, and new answer."""
     console = Console()
     live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
-    text, drawn, gap = "", 0.0, ""
+    text, due, gap = "", 0.0, ""
     try:
         for thinking, answer in stream:
             if thinking:
                 console.out(_CONTROL.sub("", thinking), style="dim", end="", highlight=False)
                 gap = "\n" if thinking.endswith("\n") else "\n\n"
             text += _CONTROL.sub("", answer)
-            if text and time.monotonic() - drawn >= REDRAW_SECONDS:
+            if text and (now := time.monotonic()) >= due:
                 console.out(gap, end="")
                 live.start()
                 finished, text = split_blocks(text)
@@ -37,7 +36,7 @@ def write_markdown(stream: Iterator[tuple[str, str]]) -> None:
                 if finished:
                     console.print(SegmentLines([*_lines(console, finished), []], new_lines=True))
                 live.refresh()
-                drawn, gap = time.monotonic(), ""
+                due, gap = now + min(max(0.06, 15 * (time.monotonic() - now)), 0.5), ""  # drawing delays the model
     finally:
         live.update("")
         live.stop()
