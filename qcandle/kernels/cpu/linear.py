@@ -22,6 +22,7 @@ class Factor(NamedTuple):
     """A matrix and its input, as a table of int64."""
 
     weights: Value
+    panel_bytes: Value
     blocks: Value
     strip_bytes: Value
     inputs: Value
@@ -63,8 +64,8 @@ def linear(
                     k.store(sums[part] + offset, bias)
                 k.call_address(
                     tokens.equals(1).where(factor.one, (tokens <= product.FEW).where(factor.few, factor.many)),
-                    factor.weights + (expert * strips + strip) * factor.strip_bytes, factor.blocks,
-                    factor.inputs + start * factor.record, factor.slab_bytes, tokens, sums[part], scratch, 0,
+                    factor.weights + (expert * strips + strip) * factor.strip_bytes, factor.panel_bytes,
+                    factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes, tokens, sums[part], scratch, 0,
                 )  # fmt: skip
         with k.loop(0, tokens) as token:
             for row in range(0, STRIP, k.lanes):

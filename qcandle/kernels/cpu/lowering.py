@@ -100,6 +100,7 @@ class Lowering:
             kernel,
             self._per_row(*op.outs),
             table=table.data,
+            panel_bytes=table.panel_bytes,
             rows=self.indices[op.index],
             out=op.outs[0],
             scale=float(op.scale),
@@ -153,8 +154,8 @@ class Lowering:
             encoding, bias = encoding_for(matrix.format, self._isa), self._vector(layer.bias, matrix.rows)
             inputs, slab_bytes = self._inputs[encoding]
             self._held.append(bias)
-            factors += [matrix.data.ctypes.data, matrix.blocks, matrix.strip_bytes, inputs.ctypes.data, encoding.record]
-            factors += [slab_bytes, bias.ctypes.data]
+            factors += [matrix.data.ctypes.data, matrix.panel_bytes, matrix.blocks, matrix.strip_bytes]
+            factors += [inputs.ctypes.data, encoding.record, slab_bytes, bias.ctypes.data]
             factors += [
                 product.strip_product(self._isa, matrix.format, regime).address for regime in ("one", "few", "many")
             ]

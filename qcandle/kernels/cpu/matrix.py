@@ -17,14 +17,22 @@ from qcandle.quant.tensor import Tensor
 
 @Kernel
 def repack(
-    k: Machine, format: FloatFormat | BlockFormat, /, source: Value, rows: Value, blocks: Value, target: Value
+    k: Machine,
+    format: FloatFormat | BlockFormat,
+    /,
+    source: Value,
+    rows: Value,
+    blocks: Value,
+    target: Value,
+    panel_bytes: Value,
 ) -> None:
     """The last row also fills the rest of its strip."""
     layout = layout_of(format)
     with k.loop(0, (rows + (STRIP - 1)) // STRIP * STRIP, k.lanes) as first:
         starts = [source + (first + lane).min(rows - 1) * blocks * layout.file_size for lane in range(k.lanes)]
         with k.loop(0, blocks) as block:
-            out, row = target + (first // STRIP * blocks + block) * (STRIP * layout.size), first % STRIP
+            out = target + first % STRIP // k.lanes * panel_bytes
+            out += (first // STRIP * blocks + block) * (k.lanes * layout.size)
             lanes = [start + block * layout.file_size for start in starts]
 
             @functools.cache
@@ -32,40 +40,42 @@ def repack(
                 return k.vector([k.load(lane + offset, kind) for lane in lanes])
 
             for index, (offset, size) in enumerate(layout.scalars):
-                k.store(out + (row + index * STRIP) * size, gather(offset, Type(f"i{8 * size}")))
+                k.store(out + index * k.lanes * size, gather(offset, Type(f"i{8 * size}")))
             for word in range(layout.words):
-                k.store(out + row * 4 + STRIP * (layout.head + 4 * word), combine(layout.repacked(word), gather))
+                k.store(out + k.lanes * (layout.head + 4 * word), combine(layout.repacked(word), gather))
 
 
 class Matrix:
-    """A tensor's place in memory: [expert][strip][block]."""
+    """A tensor's place in memory. Sizes and `data` are those of its first panels; the others are `panel_bytes` apart."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.format = running_form(tensor.format)
-        self.layout = layout_of(self.format)
+    def __init__(self, tensor: Tensor, isa: Isa) -> None:
+        self._tensor, self._isa, self.format = tensor, isa, running_form(tensor.format)
+        layout = layout_of(self.format)
         self.rows, self.experts = tensor.shape[-2], tensor.rows // tensor.shape[-2]
-        self.strips, self.blocks = -(-self.rows // STRIP), -(-tensor.columns // self.layout.block)
-        self.strip_bytes = self.blocks * STRIP * self.layout.size
-        self.nbytes = self.experts * self.strips * self.strip_bytes
-        self.data = np.empty(0, np.uint8)
+        self.strips, self.blocks = -(-self.rows // STRIP), -(-tensor.columns // layout.block)
+        self.strip_bytes = self.blocks * isa.lanes * layout.size
+        self.nbytes = -(-self.experts * self.strips * self.strip_bytes // 64) * 64
+        self.data, self.panel_bytes = np.empty(0, np.uint8), 0
 
-    def fill(self, tensor: Tensor, isa: Isa, expert: int, start: int, stop: int) -> None:
+    def fill(self, expert: int, start: int, stop: int) -> None:
         first, last = expert * self.rows + start, expert * self.rows + stop
+        source = whole_blocks(self._tensor, first, last)
         target = self.data[(expert * self.strips + start // STRIP) * self.strip_bytes :]
-        repack(isa, self.format)(whole_blocks(tensor, first, last), stop - start, self.blocks, target)
-        tensor.release(first, last)
+        repack(self._isa, self.format)(source, stop - start, self.blocks, target, self.panel_bytes)
+        self._tensor.release(first, last)
 
 
 def load_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, Matrix]:
     """All in one run of huge pages, in the order in which a step reads them."""
-    matrices = {tensor: Matrix(tensor) for tensor in tensors}
-    memory = system.allocate(sum(-(-matrix.nbytes // 64) * 64 for matrix in matrices.values()) + 64)
-    jobs = []
+    matrices, panels = {tensor: Matrix(tensor, isa) for tensor in tensors}, STRIP // isa.lanes
+    used = sum(matrix.nbytes for matrix in matrices.values())
+    panel_bytes = -(-used // 4096) * 4096 + 4096 // panels  # staggered over the cache's sets
+    memory, jobs = system.allocate(panels * panel_bytes), []
     for tensor, matrix in matrices.items():
-        matrix.data, memory = memory[: matrix.nbytes], memory[-(-matrix.nbytes // 64) * 64 :]
+        matrix.data, matrix.panel_bytes, memory = memory[: matrix.nbytes], panel_bytes, memory[matrix.nbytes :]
         slabs = list(tensor.slice(0, matrix.rows).slabs(1 << 23, STRIP))
-        jobs += [functools.partial(matrix.fill, tensor, isa, e, *slab) for e in range(matrix.experts) for slab in slabs]
-    shares = [jobs[start : start + 8] for start in range(0, len(jobs), 8)]  # neighbours would fault the same page
+        jobs += [functools.partial(matrix.fill, expert, *slab) for expert in range(matrix.experts) for slab in slabs]
+    length = -(-len(jobs) // (4 * threads)) or 1  # long shares, since neighbours would both fault a page in
     with ThreadPoolExecutor(threads) as executor:
-        list(executor.map(lambda share: [job() for job in share], shares))
+        list(executor.map(lambda start: [job() for job in jobs[start : start + length]], range(0, len(jobs), length)))
     return matrices

@@ -1,6 +1,7 @@
 """Reading repacked weights inside a kernel. A panel is one vector's worth of the rows of a strip.
 
-A matrix is [strip][block]. A block holds each of its scalars for the 32 rows, then each of its words for the 32 rows.
+Weights are [panel of a strip][matrix][strip][block]: a strip's panels lie far apart, because a core reads several
+streams from memory faster than one. A block holds each of its scalars for all the lanes, then each of its words.
 """
 
 import functools
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Type, Value
-from qcandle.kernels.layout import SLAB, STRIP, Term, layout_of
+from qcandle.kernels.layout import SLAB, Term, layout_of
 from qcandle.quant.formats import BF16, F32 as FLOAT32, BlockFormat, FloatFormat
 
 
@@ -73,19 +74,19 @@ def encoding_for(format: FloatFormat | BlockFormat, isa: Isa) -> Encoding:
 
 
 class Panel:
-    """One block of the rows from `row` on, at its stored width."""
+    """One block of a panel, at its stored width. Each vector starts at lane `row`."""
 
-    def __init__(self, k: Machine, format: FloatFormat | BlockFormat, block: Value, row: Value) -> None:
+    def __init__(self, k: Machine, format: FloatFormat | BlockFormat, block: Value, row: Value | int = 0) -> None:
         self.k, self.format, self.layout = k, format, layout_of(format)
         self._block, self._row = block, row
-        self._words = block + row * 4 + STRIP * self.layout.head
+        self._words = block + row * 4 + k.lanes * self.layout.head
 
     def _scalar(self, index: int | Value, kind: Type) -> Value:
-        return self.k.load(self._block + (self._row + index * STRIP) * (kind.bits // 8), kind.of(self.k.lanes))
+        return self.k.load(self._block + (self._row + index * self.k.lanes) * (kind.bits // 8), kind.of(self.k.lanes))
 
     def _read(self, terms: list[Term], later: int | Value = 0) -> Value:
-        first = self._words + later * (4 * STRIP)
-        return combine(terms, lambda word: self.k.load(first + word * 4 * STRIP, self.k.ints))
+        first = self._words + later * (4 * self.k.lanes)
+        return combine(terms, lambda word: self.k.load(first + word * 4 * self.k.lanes, self.k.ints))
 
     @property
     def _blocks(self) -> BlockFormat:

@@ -17,7 +17,8 @@ FEW = 8  # up to this many tokens, weights are unpacked in registers; for more, 
 TOKEN_PADDING = 8  # a tile may read, and sum into scratch, this many tokens past the last
 _STAGED = SLAB * STRIP * 4  # bytes at most
 SCRATCH = _STAGED + 2048
-AHEAD = 4096  # bytes by which prefetches lead the reads
+AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
+_FETCHING_TILES = 6
 
 
 def tile_shape(isa: Isa, regime: Regime, format: FloatFormat | BlockFormat) -> tuple[int, int]:
@@ -49,11 +50,12 @@ def _sums(k: Machine, first: Value, panels: int, tokens: int, floats: bool) -> I
 @Kernel
 def strip_product(
     k: Machine, format: FloatFormat | BlockFormat, regime: Regime, /,
-    weights: Value, blocks: Value, inputs: Value, slab_bytes: Value, tokens: Value, sums: Value, scratch: Value,
+    weights: Value, panel_bytes: Value, blocks: Value, inputs: Value, slab_bytes: Value,
+    tokens: Value, sums: Value, scratch: Value,
 ) -> None:  # fmt: skip
     """sums[token][row] += strip . inputs[token]"""
     operands, (height, width) = Operands(k, format, regime == "many"), tile_shape(k.isa, regime, format)
-    block_bytes, encoding, panels = STRIP * layout_of(format).size, operands.encoding, STRIP // k.lanes
+    block_bytes, encoding, panels = k.lanes * layout_of(format).size, operands.encoding, STRIP // k.lanes
     slab_blocks, passes, floats = SLAB // encoding.block, panels // height, isinstance(format, FloatFormat)
 
     with k.loop(0, blocks, slab_blocks) as first:
@@ -61,9 +63,13 @@ def strip_product(
         count = (blocks - first).min(slab_blocks) if slab_blocks > 1 else 1
 
         def source(block: Value, panel: Value) -> tuple[Panel, Value]:
-            return Panel(k, format, slab + block * block_bytes, panel * k.lanes), scratch + (
-                block * panels + panel
-            ) * operands.size
+            stored = Panel(k, format, slab + panel * panel_bytes + block * block_bytes)
+            return stored, scratch + (block * panels + panel) * operands.size
+
+        def prefetch(offset: Value, size: int) -> None:
+            for line in range(0, size, 64):
+                for panel in range(panels):
+                    k.prefetch(slab + panel * panel_bytes + offset + line)
 
         if operands.staged:
             with k.loop(0, count) as block, k.loop(0, panels) as panel:
@@ -74,22 +80,16 @@ def strip_product(
             _sums(k, sums + (token * STRIP + part * (height * k.lanes)) * 4, height, width, floats) as tile_sums,
         ):
             if regime == "many":  # the first few tiles fetch the next slab between them
-                lines = -(-slab_blocks * block_bytes // (64 * 6))
-                turn = token // width * passes + part
-                with k.when(turn < 6), k.loop(turn * (64 * lines), (turn + 1) * (64 * lines), 64) as offset:
-                    k.prefetch(slab + count * block_bytes + offset)
+                turn, share = token // width * passes + part, -(-slab_blocks * block_bytes // _FETCHING_TILES)
+                with k.when(turn < _FETCHING_TILES):
+                    prefetch(count * block_bytes + turn * share, share)
             with k.loop(0, count) as block:
 
-                def prefetch(run: Value, runs: int) -> None:
+                def between(run: Value, runs: int) -> None:
                     share = -(-block_bytes // (runs * passes))
-                    for offset in range(0, 0 if regime == "many" else share, 64):
-                        k.prefetch(
-                            slab
-                            + block * block_bytes
-                            + (part * runs + run) * share
-                            + (max(AHEAD, block_bytes) + offset)
-                        )
+                    lead = AHEAD // panels + (block_bytes if passes > 1 or operands.staged else 0)
+                    prefetch(block * block_bytes + (part * runs + run) * share + lead, 0 if regime == "many" else share)
 
                 sources = [source(block, part * height + panel) for panel in range(height)]
                 block_inputs = slab_inputs + token * encoding.record + block * encoding.size
-                Tile(operands, sources, block_inputs, tile_sums, scratch + _STAGED).add(prefetch)
+                Tile(operands, sources, block_inputs, tile_sums, scratch + _STAGED).add(between)

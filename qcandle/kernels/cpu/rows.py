@@ -76,14 +76,15 @@ def select(
 @Kernel
 def embed(
     k: Machine, format: FloatFormat | BlockFormat, width: int, /, first: Value, last: Value, scratch: Value, *,
-    table: Value, rows: Value, out: Value, scale: Real,
+    table: Value, panel_bytes: Value, rows: Value, out: Value, scale: Real,
 ) -> None:  # fmt: skip
     """Reads the repacked matrix, so a tied embedding is held once. The wanted row is a panel's first lane."""
     layout = layout_of(format)
     blocks = -(-width // layout.block)
     with k.loop(first, last) as token, k.loop(0, blocks) as block:
         row = k.load(rows + token * 8)
-        panel = Panel(k, format, table + (row // STRIP * blocks + block) * (STRIP * layout.size), row % STRIP)
+        stream = table + row % STRIP // k.lanes * panel_bytes
+        panel = Panel(k, format, stream + (row // STRIP * blocks + block) * (k.lanes * layout.size), row % k.lanes)
         target = out + token * row_stride(width) + block * (4 * layout.block)
         if isinstance(format, FloatFormat):
             with k.loop(0, layout.block) as column:
