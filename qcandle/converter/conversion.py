@@ -74,6 +74,8 @@ class Conversion:
             )
         if "tokenizer.ggml.tokens" not in file.metadata:
             log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
+        if recipe.calibrates and not any(old != new and new.block > 1 for old, new in changes) and not recipe.budget:
+            raise QcandleError(f"{mix} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q.")
         fixed = {name for name in plan if any(pattern.search(name) for pattern in overrides)}
         conversion = Conversion(path, file, mix, plan, recipe=recipe, fixed=fixed)
         if recipe.imatrix is not None:
@@ -124,7 +126,8 @@ class Conversion:
         with workers.start(threads) as pool:
             calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
             if self.recipe.budget:
-                self.plan = calibration.fit_budget(self.plan, self.fixed, sum(len(part.header) for part in parts))
+                headers = sum(len(part.header) for part in parts) + gguf.ALIGNMENT * (len(parts) - 1)
+                self.plan = calibration.fit_budget(self.plan, self.fixed, headers)
                 self.mix = mixes.nearest(self.result().tensors.values())
             if not dry_run:
                 self.calibrated = calibration.quantize(self.plan)

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 from qcandle.errors import QcandleError
 
-TOKENS = 16384
+TOKENS = 8192
 LEAST_TOKENS = 512
 
 

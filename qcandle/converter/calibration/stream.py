@@ -1,0 +1,157 @@
+"""Runs a program one op at a time over all the calibration tokens, so that memory follows one layer."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qcandle import models
+from qcandle.converter.calibration.workers import Workers
+from qcandle.errors import QcandleError
+from qcandle.kernels.backend import Batch, Span
+from qcandle.kernels.cpu import CpuBackend
+from qcandle.kernels.program import Attention, Dense, Experts, Linear, Op, Program, Value
+from qcandle.kernels.reference import ops
+from qcandle.loaders.model_file import ModelFile
+from qcandle.quant.tensor import Tensor
+
+_QUERIES = 64  # per block of attention, which skips the keys after it
+
+
+@dataclass(frozen=True, eq=False)
+class Piece(Tensor):
+    """Rows of a file's tensor that know where they came from: all of it, a part of a fused matrix, or one expert."""
+
+    name: str = ""
+    first: int = 0
+
+    def slice(self, start: int, stop: int) -> "Piece":
+        rows = super().slice(start, stop)
+        return Piece(rows.format, rows.shape, rows.read, rows.release, self.name, self.first + start)
+
+
+Visit = Callable[[list[Piece], np.ndarray], Mapping[Tensor, Tensor] | None]
+"""Sees matrices and the float32 [tokens, columns] that they all multiply. It may return what to run in their place."""
+
+
+def named_program(file: ModelFile) -> tuple[Program, int]:
+    """The program, with pieces for matrices, and its context."""
+    tensors: dict[str, Tensor] = {
+        name: Piece(tensor.format, tensor.shape, tensor.read, tensor.release, name)
+        for name, tensor in file.tensors.items()
+    }
+    program, context = models.build(ModelFile(file.name, file.metadata, tensors))
+    if not all(isinstance(matrix, Piece) for matrix in program.matrices):
+        raise QcandleError(f"{file.name} has a tensor for each expert, as early files do. Use the original weights.")
+    return program, context
+
+
+def cost(op: Op) -> int:
+    """For progress bars."""
+    return sum(matrix.rows * matrix.columns for matrix in op.matrices) if isinstance(op, Linear | Experts) else 0
+
+
+def working_bytes(program: Program, tokens: int) -> int:
+    """Roughly the most that calibration holds: copies of the widest input and its covariance, and some weights."""
+    widest = max(matrix.columns for matrix in program.matrices)
+    weights = max(sum(m.shape[-2] * m.columns for m in op.matrices) for op in program.ops[:-1] if cost(op))
+    return 4 * (5 * tokens * widest + 3 * widest**2 + weights)
+
+
+class Stream:
+    """The values that are live at one point of a program, for token ids [chunks, length]."""
+
+    def __init__(self, chunks: np.ndarray, workers: Workers) -> None:
+        self.values: dict[Value, np.ndarray] = {}
+        self._tokens, self._length, self._workers = chunks.ravel(), chunks.shape[1], workers
+
+    def inputs(self, op: Linear) -> np.ndarray:
+        x, norm = self.values[op.x], op.norm
+        return x if norm is None else self._workers.rows(lambda part: ops.normalize(x[part], norm), x.shape)
+
+    def run(self, op: Op, visit: Visit | None = None, last: bool = False) -> None:
+        """Adds the op's outputs to the values. The `last` op is only visited, since logits would be huge."""
+        if isinstance(op, Linear):
+            others = self._visit(visit, list(op.matrices), self.inputs(op)) if visit else {}
+            layers = tuple(replace(layer, weight=others.get(layer.weight, layer.weight)) for layer in op.layers)
+            for index, out in enumerate(() if last else op.outs):
+                part = replace(op, outs=(out,), layers=layers if op.gated else layers[index : index + 1])
+                self.values[out] = self._linear(part, self.values[op.x])
+                if op.residual:
+                    self.values[out] += self.values[op.residual]
+        elif isinstance(op, Experts):
+            self.values[op.outs[0]] = self._experts(op, visit)
+        else:
+            shape = len(self._tokens), op.outs[0].width
+            self.values[op.outs[0]] = self._workers.rows(lambda chunk: self._on_chunk(op, chunk), shape, self._length)
+
+    def keep(self, live: list[Value]) -> None:
+        self.values = {value: self.values[value] for value in live}
+
+    def _on_chunk(self, op: Op, chunk: slice) -> np.ndarray:
+        values = {value: self.values[value][chunk] for value in op.inputs.values()}
+        if isinstance(op, Attention):
+            return _attention(op, values[op.q], values[op.k], values[op.v])
+        return ops.run(op, values, Batch([Span(self._tokens[chunk].tolist(), 0, self._length, {})]))[0]
+
+    def _linear(self, op: Linear, x: np.ndarray) -> np.ndarray:
+        """Its one output, before any residual. The CPU backend runs it, and rounds inputs as it will in use."""
+        source, out = Value(x.shape[1]), np.empty((len(x), op.outs[0].width), np.float32)
+        program = Program((replace(op, outs=(Value(out.shape[1]),), x=source, residual=None),), source)
+        with contextlib.closing(CpuBackend(program, threads=self._workers.threads)) as backend:
+            for start in range(0, len(x), backend.max_tokens):
+                rows = x[start : start + backend.max_tokens]
+                out[start : start + len(rows)] = backend.run(Batch([Span([0] * len(rows), 0, 0, {})], rows))
+        return out
+
+    @staticmethod
+    def _visit(visit: Visit, matrices: list[Tensor], x: np.ndarray) -> Mapping[Tensor, Tensor]:
+        pieces = [matrix for matrix in matrices if isinstance(matrix, Piece)]
+        if not max(-x.min(initial=0), x.max(initial=0)) < 1e15:
+            raise QcandleError(
+                f"The inputs of {pieces[0].name} are not finite, so the weights before it are damaged. "
+                "Download the model again."
+            )
+        return visit(pieces, x) or {}
+
+    def _experts(self, op: Experts, visit: Visit | None) -> np.ndarray:
+        """Each expert is visited with the tokens that are routed to it, which may be none."""
+        ready: dict[tuple[Tensor, int | None], Tensor] = {}
+        unseen = set(range(op.scores.width))
+
+        def prepare(matrices: tuple[Tensor, ...], expert: int, x: np.ndarray) -> None:
+            pieces = [matrix.slice(expert * matrix.shape[1], (expert + 1) * matrix.shape[1]) for matrix in matrices]
+            others = self._visit(visit, pieces, x) if visit else {}
+            for matrix, piece in zip(matrices, pieces, strict=True):
+                ready[matrix, expert] = others.get(piece, piece)
+
+        def multiply(x: np.ndarray, matrix: Tensor, expert: int | None) -> np.ndarray:
+            assert expert is not None
+            unseen.discard(expert)
+            if (matrix, expert) not in ready:
+                prepare((op.down,) if matrix is op.down else (op.gate, op.up), expert, x)
+            weights = ready.pop((matrix, expert))
+            return self._linear(Linear((Value(weights.rows),), Value(weights.columns), (Dense(weights),)), x)
+
+        out = ops.experts(op, self.values[op.x], self.values[op.scores], multiply)
+        for expert in sorted(unseen):
+            for matrices in ((op.gate, op.up), (op.down,)):
+                prepare(matrices, expert, np.empty((0, matrices[0].columns), np.float32))
+        return out
+
+
+def _attention(op: Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    positions = np.arange(len(q))
+    q, k = ops.rotate(q, op, positions), ops.rotate(k, op, positions)
+    v, stops = v.reshape(k.shape), range(_QUERIES, len(q) + _QUERIES, _QUERIES)
+    return np.concatenate([ops.attend(op, q[stop - _QUERIES : stop], k[:stop], v[:stop]) for stop in stops])
+
+
+def observe(program: Program, stream: Stream, visit: Visit, advance: Callable[[float], None]) -> None:
+    """Runs the whole program. `advance` gets each op's share of the work."""
+    total = sum(map(cost, program.ops))
+    for op, live in program.live_values():
+        stream.run(op, visit, last=op is program.ops[-1])
+        stream.keep(live)
+        advance(cost(op) / total)
