@@ -48,7 +48,7 @@ def test_the_file_is_self_contained(source, tmp_path, monkeypatch):
     assert "output.weight" not in [tensor.name for tensor in reader.tensors]
 
 
-def test_every_mix_is_as_close_as_its_bits_allow(source, tmp_path):
+def test_weights_are_as_close_as_their_bits_allow(source, tmp_path):
     exact = read_gguf(qcandle.convert(source, tmp_path / "exact.gguf", "F32")).tensors
     for mix in ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16"):
         for tensor in gguf.GGUFReader(qcandle.convert(source, tmp_path, mix)).tensors:

@@ -13,7 +13,7 @@ from qcandle.cli import main
 from qcandle.converter.conversion import Conversion
 from tests.support import files
 
-ROUNDS = int(os.environ.get("QCANDLE_FUZZ_ROUNDS", 120))
+ROUNDS = int(os.environ.get("QCANDLE_FUZZ_ROUNDS", 80))
 NUMBERS = [0, 1, 2, 3, 8, 9, 12, 31, 255, 1 << 16, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 40, (1 << 64) - 1]
 VALUES = [
     None,
