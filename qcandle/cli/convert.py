@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from qcandle.cli.listing import table
-from qcandle.converter.calibration.recipe import TOKENS, Recipe
 from qcandle.cli.options import add_legacy_options
+from qcandle.converter.calibration.recipe import TOKENS, Recipe
 from qcandle.converter.mixes import MIXES
 from qcandle.report import size
 
