@@ -44,8 +44,9 @@ def run(args: argparse.Namespace) -> None:
     tally = perplexity.Tally()
     with contextlib.ExitStack() as stack:
         engines = []
-        for file, kv_type in zip(files, (args.kv_type, "f16"), strict=False):
-            where = {"device": args.device, "threads": args.threads, "gpu_layers": args.gpu_layers}
+        where = {"device": args.device, "threads": args.threads, "gpu_layers": args.gpu_layers}
+        for file in files:
+            kv_type = args.kv_type if file is files[0] else "f16"
             engines.append(create_engine(*models.build(file, length), kv_type=kv_type, **where))
             stack.callback(engines[-1].close)
         advance = stack.enter_context(report.progress("Scoring", count))

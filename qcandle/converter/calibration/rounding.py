@@ -68,7 +68,7 @@ class Group:
         k, size = self.k, self.format.group
         step, offset = (self.d * scale, -self.m * minimum) if self.format.scales else (scale, minimum)
         inverse, cost = _ratio(1.0, step), k.zeros()
-        errors, scaled, stored = {}, [], []
+        errors, scaled, stored = dict[int, Value](), list[Value](), list[Value]()
         for index in reversed(range(size)):
             x = self.value(index) if self.format.m is None else self.value(index) - offset
             sums = [x, k.zeros()]  # two chains, for speed

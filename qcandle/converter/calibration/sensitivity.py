@@ -129,7 +129,7 @@ def _probe(draft: ModelFile, names: list[str], chunks: np.ndarray, seed: int, th
             tally.add(text, actual, expected)
         return tally.divergence.value
 
-    groups, clean, gains = _groups(names), logits([], 0), {}
+    groups, clean, gains = _groups(names), logits([], 0), dict[str, float]()
     floor = divergence(groups[len(groups) // 2], 0.002)  # any change at all makes activations round differently
     with report.progress("Measuring sensitivity", len(groups)) as advance:
         for group in groups:

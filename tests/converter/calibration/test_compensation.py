@@ -1,0 +1,79 @@
+import gguf
+import numpy as np
+import pytest
+
+from qcandle.converter.calibration import layers, workers
+from qcandle.converter.calibration.compensation import Factor, compensate
+from qcandle.jit import isa
+from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat
+from qcandle.quant.quantizer import quantize_rows
+
+FORMATS = [format for format in WRITABLE.values() if isinstance(format, BlockFormat)]
+COLUMNS = 768
+
+
+def inputs(count, seed):
+    """Correlated, and of unequal strength, as in a model."""
+    fixed, random = np.random.default_rng(0), np.random.default_rng(seed)
+    mixing, strength = fixed.standard_normal((24, COLUMNS)), fixed.lognormal(0, 0.5, COLUMNS)
+    x = random.standard_normal((count, 24)) @ mixing / 2 + random.standard_normal((count, COLUMNS))
+    return (x * strength).astype(np.float32)
+
+
+def covariance(x):
+    with workers.start(2) as pool:
+        return layers.Covariance(x, pool).matrix
+
+
+def decoded(format, data):
+    return gguf.quants.dequantize(data, gguf.GGMLQuantizationType(format.id))
+
+
+WEIGHTS = np.random.default_rng(1).standard_normal((37, COLUMNS), np.float32) * 0.05
+SEEN, UNSEEN = inputs(6000, 2), inputs(500, 3)
+
+
+def error(format, data):
+    return np.square(UNSEEN @ (decoded(format, data) - WEIGHTS).T).sum()
+
+
+def gain(format):
+    weighted = quantize_rows(WEIGHTS, format, np.square(SEEN).mean(0))
+    return error(format, compensate(WEIGHTS, format, Factor(covariance(SEEN), format.group))) / error(format, weighted)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_every_type_halves_the_error_of_importance_weights_on_new_inputs(format):
+    assert gain(format) < 0.5
+
+
+@pytest.mark.parametrize("name", [other.name for other in isa.available()[1:]])
+def test_other_instruction_sets_do_as_well(name, monkeypatch):
+    usual = gain(Q4_K)
+    monkeypatch.setenv("QCANDLE_ISA", name)
+    assert gain(Q4_K) == pytest.approx(usual, rel=0.1)
+
+
+def test_the_factor_agrees_with_lapack():
+    matrix = covariance(SEEN)
+    factor = Factor(matrix, 32)
+    assert np.allclose(factor.lower, np.linalg.cholesky(matrix[np.ix_(factor.order, factor.order)]), atol=1e-4)
+    assert np.allclose(factor.solve(WEIGHTS), np.linalg.solve(matrix, WEIGHTS.T).T, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [SEEN[:0], SEEN[:1], 0 * SEEN[:9], np.tile(SEEN[:1], (5000, 1)), SEEN * (np.arange(COLUMNS) == 5), SEEN * 1e12],
+    ids=["none", "one", "zeros", "repeated", "one column", "huge"],
+)
+def test_singular_covariances_still_give_good_weights(x):
+    values = decoded(Q4_0, compensate(WEIGHTS, Q4_0, Factor(covariance(x), 32)))
+    assert np.linalg.norm(values - WEIGHTS) < 0.15 * np.linalg.norm(WEIGHTS)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_degenerate_rows(format):
+    rows = np.zeros((5, COLUMNS), np.float32)
+    rows[1], rows[2], rows[3], rows[4, 100] = 1e-30, 0.5, -0.5, 3
+    values = decoded(format, compensate(rows, format, Factor(covariance(SEEN), format.group)))
+    assert not values[0].any() and np.abs(values - rows).max(1) == pytest.approx(0, abs=0.12)
