@@ -62,7 +62,7 @@ def sampler(args):
     for name, changes in {
         "greedy": {"temperature": 0},
         "defaults": {},
-        "defaults and all penalties": {"repeat_penalty": 1.1, "frequency_penalty": 0.1},
+        "defaults and penalties": {"repeat_penalty": 1.1, "frequency_penalty": 0.1},
         "top-p 0.95 alone": {"temperature": 1, "top_k": 0, "min_p": 0},
         "no filter": {"temperature": 1, "top_k": 0, "min_p": 0, "top_p": 1},
     }.items():

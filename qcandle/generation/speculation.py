@@ -21,7 +21,7 @@ class Speculator:
     def __init__(self, drafters: list[Drafter], clock: Callable[[], float] = time.perf_counter) -> None:
         self._drafters, self._clock = drafters, clock
         self._rates: dict[tuple[Drafter, float], float] = {}  # how often guesses of each confidence were right
-        self._timings: dict[int, deque[float]] = {}  # recent seconds for a step that checks this many guesses
+        self._timings: dict[int, deque[float]] = {}  # recent seconds for a step of each `_size`
         self._last_timed: dict[int, int] = {}
         self._costs: list[float] = []  # seconds by guesses checked, once a plain step has been timed
         self._steps = 0
@@ -47,8 +47,8 @@ class Speculator:
     def observe(self, checked: int, produced: list[int]) -> None:
         """Learns from a step that was fed `checked` guesses."""
         seconds, self._steps = self._clock() - self._proposed, self._steps + 1
-        self._timings.setdefault(checked, deque(maxlen=5)).append(seconds)
-        self._last_timed[checked] = self._steps
+        self._timings.setdefault(_size(checked), deque(maxlen=5)).append(seconds)
+        self._last_timed[_size(checked)] = self._steps
         for drafter, guesses in self._guesses.items():
             for guess, token in zip(guesses, produced, strict=False):  # the first unchecked guess teaches too
                 rate = self._rate(drafter, guess)
@@ -92,10 +92,10 @@ class Speculator:
     def _rate(self, drafter: Drafter, guess: Guess) -> float:
         return self._rates.get((drafter, guess.confidence), guess.confidence)
 
-    def _cost(self, checked: int) -> float | None:
+    def _cost(self, size: int) -> float | None:
         """A low recent timing, since other programs only ever add to one."""
-        timings = self._timings.get(checked, ())
-        if len(timings) < 2 or (checked and self._steps - self._last_timed[checked] >= _MEMORY):
+        timings = self._timings.get(size, ())
+        if len(timings) < 2 or (size and self._steps - self._last_timed[size] >= _MEMORY):
             return None
         return sorted(timings)[len(timings) // 3]
 
@@ -104,6 +104,11 @@ class Speculator:
         if not (plain := self._cost(0)):
             return []
         costs = [plain]
-        for checked in range(1, LONGEST + 1):
-            costs.append(self._cost(checked) or 1.08 * costs[-1])
-        return list(itertools.accumulate(reversed(costs), min))[::-1]
+        for size in range(1, _size(LONGEST) + 1):
+            costs.append(self._cost(size) or 1.3 * costs[-1])
+        return [min(costs[_size(checked) :]) for checked in range(LONGEST + 1)]
+
+
+def _size(checked: int) -> int:
+    """Kernels work on tiles of four tokens, so steps that fill as many tiles cost about the same."""
+    return 1 + checked // 4 if checked else 0
