@@ -22,11 +22,11 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import BlockFormat, Format
 from qcandle.quant.tensor import Tensor
 
-SHRINKAGE = 0.02
-SAMPLING = 2.0
-DAMPING = 0.05
-CORRECTION = 1.0
-WEIGHT = 1.0
+# Chosen on SmolLM2-135M, with the tuning texts of bench/quality_texts.py.
+SHRINKAGE, SAMPLING = 0.02, 2.0  # an input's power grows by SHRINKAGE + SAMPLING * columns / tokens of itself,
+DAMPING = 0.05  # and by this much of the median input's
+CORRECTION = 0.75  # the most of the way to its fit that a matrix moves, since the fit is partly to chance
+
 EMBEDDING = "token_embd.weight"
 SLAB = 512  # rows per task
 
@@ -76,7 +76,7 @@ class _Calibration:
                 fitted = factors[format.group].solve(
                     goal(values, rows) / covariance.scale + values * covariance.caution
                 )
-                values += CORRECTION * (fitted - values)
+                values += CORRECTION / (1 + piece.columns / (2 * len(x))) * (fitted - values)
             self.results[piece.name][1](piece.first + rows.start, compensate(values, format, factors[format.group]))
             piece.release(rows.start, rows.stop)
 
@@ -93,7 +93,7 @@ class _Calibration:
         # relative to its token's size; unweighted, the few tokens with huge values would decide everything.
         out, bias = self.original.values[op.outs[0]], op.layers[0].bias
         size = np.sqrt(np.einsum("ij,ij->i", out, out))[:, None]
-        emphasis = (size.mean() / (size + 1e-3 * size.mean() + 1e-30)) ** WEIGHT
+        emphasis = (size.mean() + 1e-30) / (size + 1e-3 * size.mean() + 1e-30)
         weighted = self.workers.rows(lambda part: x[part] * emphasis[part], x.shape)
         wanted = (out - self.quantized.values[op.residual] - (0 if bias is None else bias)) * emphasis
         cross = self.workers.cross(wanted, weighted)
