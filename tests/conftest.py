@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.instruction_sets import instruction_set  # noqa: F401
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

@@ -82,7 +82,7 @@ class Kernel:
                 _loaded[key] = Compiled(self, _link(code, symbol))
             return _loaded[key]
 
-    def module(self, isa: Isa, settings: tuple, symbol: str = "kernel", triple: str | None = None) -> tuple[Any, Any]:
+    def module(self, isa: Isa, settings: tuple, symbol: str = "kernel") -> tuple[Any, Any]:
         """LLVM's module and target machine, from which object code or assembly can be emitted."""
         k = Machine(isa, len(self.direct) + 1)
         *direct, table = k.parameters
@@ -92,7 +92,7 @@ class Kernel:
         }
         self.build(k, *settings, *direct, **keywords)
         llvm = _llvm()
-        target = llvm.Target.from_triple(triple or llvm.get_process_triple())
+        target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(isa.cpu, ",".join("+" + name for name in isa.features), opt=3, jit=True)
         module = llvm.parse_assembly(k.text(symbol))
         module.verify()

@@ -90,7 +90,7 @@ class Machine(Code):
         return (x + _ROUNDER).view(I32) - 0x4B400000
 
     def exp(self, x: Value) -> Value:
-        """Within 2e-7; exactly 1 at 0, and 0 below -87. It levels off at 88, and NaN stays NaN."""
+        """Within 4e-7; exactly 1 at 0, and 0 below -87. It levels off at 88, and NaN stays NaN."""
         bounded = self.typed(x.type, 88.0).min(x)
         shifted = self.fma(bounded, 1.4426950408889634, _ROUNDER)
         twos = shifted - _ROUNDER

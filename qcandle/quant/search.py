@@ -135,20 +135,19 @@ class Search:
         with k.loop(0, count) as trial:
             for step, offset in self.starts(least.value, most.value, k.zeros() + trial.to(F32) * spacing + first):
                 best.offer(*self.corrected(self.measure(group, step, offset), step, offset))
-        with k.loop(0, 2):
-            best.offer(*self.corrected(self.measure(group, *best.values), *best.values))
+        best.offer(*self.corrected(self.measure(group, *best.values), *best.values))
         step, offset = best.values
         return step, offset
 
     def _stretches(self) -> tuple[float, float, int]:
         """The first stretch, their spacing and their number. With many levels it pays to leave some unused."""
         if self.format.table:
-            return -14.0, 2.0, 15
+            return -9.0, 3.0, 8
         if self.high == 127:
-            return -3.5, 0.5, 8
+            return -2.0, 1.0, 3
         if self.format.m is not None:
-            return (-1.0, 0.2, 11) if self.high < 31 else (-2.0, 0.25, 13)
-        return (-1.0, 0.125, 17) if self.high < 15 else (-4.0, 0.25, 21)
+            return (-0.6, 0.3, 5) if self.high < 31 else (-1.2, 0.3, 6)
+        return (-0.9, 0.3, 7) if self.high < 15 else (-3.0, 0.3, 12)
 
     def _fit_power(self, group: Value, peak: Value) -> Value:
         floor = (peak.view(I32) & 0x7F800000).view(F32).max(2.0**-100)

@@ -1,9 +1,8 @@
-"""Every CPU kernel, on every instruction set that this machine runs, against the numpy backend."""
+"""Every CPU kernel, on every instruction set, against the numpy backend."""
 
 import numpy as np
 import pytest
 
-from qcandle.jit import isa
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.quant import codec
 from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
@@ -14,9 +13,7 @@ from tests.support.oracles import relative_error
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 
 
-@pytest.fixture(autouse=True, params=[each.name for each in isa.available()])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("QCANDLE_ISA", request.param)
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 def check(program, pieces, tolerance, cache_type="f16", tokens=programs.TOKENS):

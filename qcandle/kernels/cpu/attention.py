@@ -5,11 +5,14 @@ partial results are merged in order. Merging into an empty one is exact, and a m
 the bits are the same whether one task walks all the segments or each has a task of its own, and for any tile.
 """
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
-from qcandle.jit.vector import F32, I16, I32, Value
+from qcandle.jit.vector import F32, I16, I32, Value, Variable
 from qcandle.kernels.backend import PAGE
 from qcandle.kernels.cpu.kv_cache import Heads
 from qcandle.kernels.cpu.linear import soft_cap
@@ -56,13 +59,16 @@ def _merge(k: Machine, heads: Heads, into: Value, other: Value) -> None:
 
 
 class Tile:
-    """`rows` query rows against positions [low, high) of one segment. Scratch holds the scores and the results."""
+    """`rows` query rows against positions [low, high) of one segment. Scratch holds the scores and the results.
+
+    While the first tile of a segment reads its keys it fetches its values, and then the next segment's keys.
+    """
 
     def __init__(
-        self, k: Machine, heads: Heads, rows: int, pages: Value, head: Value, low: Value, high: Value, scratch: Value
-    ) -> None:
+        self, k: Machine, heads: Heads, rows: int, pages: Value, head: Value, low: Value, high: Value, first: Value, scratch: Value
+    ) -> None:  # fmt: skip
         self.k, self.heads, self.rows, self.low, self.high = k, heads, range(rows), low, high
-        self._pages, self._head, self._scratch = pages, head, scratch
+        self._pages, self._head, self._first, self._scratch = pages, head, first, scratch
         self._vectors = max(n for n in (1, 2, 4, 8) if n * rows + min(n, rows) < k.isa.registers)
 
     def _page(self, position: Value) -> Value:
@@ -74,86 +80,78 @@ class Tile:
     def result(self, row: int | Value) -> Value:
         return self._scratch + row * partial_size(self.heads) + 4 * TILE * SEGMENT
 
-    def _accumulate(self, totals: list, operands: list[Value], factors: list[Value]) -> None:
-        """totals[row][column] += factors[row] * operands[column]"""
-        for row, address in enumerate(factors):
-            factor = self.k.load(address, F32)
-            for total, operand in zip(totals[row], operands, strict=True):
-                total.value = self.k.fma(operand, factor, total.value)
+    def _totals(self, width: int) -> dict[tuple[int, int], Variable]:
+        """By (row, column), in the order that holds the fewer operands in registers."""
+        keys = list(itertools.product(self.rows, range(0, width, self.k.lanes)))
+        order = keys if len(self.rows) * self.k.lanes > width else sorted(keys, key=lambda key: key[1])
+        return {key: self.k.variable(self.k.zeros()) for key in order}
+
+    def _accumulate(
+        self, totals: dict[tuple[int, int], Variable], factors: list[Value], cached: Value, ahead: Value, scale: Callable[[int], Value]
+    ) -> None:  # fmt: skip
+        """totals[row, column] += the float at factors[row] * the cached vector at `column`"""
+        k, heads = self.k, self.heads
+        factor = functools.cache(lambda row: k.load(factors[row], F32).spread(k.lanes))
+        operand = functools.cache(lambda column: heads.load(k, cached + column * heads.item, lambda: scale(column)))
+        for line in range(0, (max(totals)[1] + k.lanes) * heads.item, 64):
+            k.prefetch(cached + ahead + line)
+        for (row, column), total in totals.items():
+            total.value = k.fma(operand(column), factor(row), total.value)
 
     def score(self, queries: Value) -> None:
-        k, heads = self.k, self.heads
-        width = min(PAGE, self._vectors * k.lanes)
-        columns = range(0, width, k.lanes)
+        k, heads, width = self.k, self.heads, min(PAGE, self._vectors * self.k.lanes)
+        ahead = self._first.where(heads.values, 0)
         with k.loop(self.low // width * width, self.high, width) as position:
-            page, slot = self._page(position), position % PAGE
-            totals = [[k.variable(k.zeros()) for _ in columns] for _ in self.rows]
+            page, slot, totals = self._page(position), position % PAGE, self._totals(width)
             for index, run in enumerate(heads.runs):
-                scales = [
-                    k.from_half(k.load(heads.scale(page, index, slot + column, False), I16.of(k.lanes)))
-                    if heads.item == 1
-                    else None
-                    for column in columns
-                ]
+                scales = {
+                    column: k.from_half(k.load(heads.scale(page, index, slot + column, False), I16.of(k.lanes)))
+                    for column in range(0, width if heads.cache_type == "q8_0" else 0, k.lanes)
+                }
                 with k.loop(run.start, run.stop) as dimension:
-                    keys = heads.key(page, dimension, slot)
-                    for line in range(0, width * heads.item, 64):
-                        k.prefetch(keys + (heads.values + line))
-                    operands = [
-                        heads.load(k, keys + c * heads.item, scale) for c, scale in zip(columns, scales, strict=True)
-                    ]
-                    self._accumulate(
-                        totals, operands, [queries + (dimension + row * heads.size) * 4 for row in self.rows]
-                    )
-            for row in self.rows:
-                for column, total in zip(columns, totals[row], strict=True):
-                    k.store(self._score(row, position) + 4 * column, total.value)
+                    factors = [queries + (dimension + row * heads.size) * 4 for row in self.rows]
+                    self._accumulate(totals, factors, heads.key(page, dimension, slot), ahead, scales.__getitem__)
+            for (row, column), total in totals.items():
+                k.store(self._score(row, position) + 4 * column, total.value)
 
     def weigh(self, row: Value, position: Value, window: Value, cap: Value | None) -> None:
         """Turns the scores of the query at `position` into weights."""
-        k, peaks, total = self.k, self.k.variable(self.k.zeros() + _EMPTY), self.k.variable(self.k.zeros())
-        start = self.low // k.lanes * k.lanes
-        with k.loop(start, self.high, k.lanes) as first:
-            distance = (position - first).to(I32) - k.lane_numbers()
-            scores = k.load(self._score(row, first), k.floats)
-            scores = scores if cap is None else soft_cap(k, scores, cap)
-            scores = ((distance >= 0) & (distance < window.to(I32))).where(scores, float("-inf"))
-            k.store(self._score(row, first), scores)
-            peaks.value = scores.max(peaks.value)
-        peak = peaks.value.fold(Value.max)
-        with k.loop(start, self.high, k.lanes) as first:
-            weights = k.exp(k.load(self._score(row, first), k.floats) - peak)
-            k.store(self._score(row, first), weights)
+        k, start = self.k, self.low // self.k.lanes * self.k.lanes
+        peaks, total = k.variable(k.zeros() + _EMPTY), k.variable(k.zeros())
+        begin = self._score(row, start)
+        end, distance = begin + (self.high - start) * 4, k.variable((position - start).to(I32) - k.lane_numbers())
+        reach = window.to(I32).spread(k.lanes)
+        with k.loop(begin, end, 4 * k.lanes) as address:
+            scores = k.load(address, k.floats) if cap is None else soft_cap(k, k.load(address, k.floats), cap)
+            scores = ((distance.value >= 0) & (distance.value < reach)).where(scores, float("-inf"))
+            k.store(address, scores)
+            peaks.value, distance.value = scores.max(peaks.value), distance.value - k.lanes
+        peak = peaks.value.fold(Value.max).spread(k.lanes)
+        with k.loop(begin, end, 4 * k.lanes) as address:
+            weights = k.exp(k.load(address, k.floats) - peak)
+            k.store(address, weights)
             total.value += weights
-        k.store(self.result(row) + 4 * self.heads.padded, k.vector([peak, total.value.fold()]))
+        k.store(self.result(row) + 4 * self.heads.padded, k.vector([peak[0], total.value.fold()]))
 
     def gather(self) -> None:
         k, heads = self.k, self.heads
         fitting = (n * k.lanes for n in range(1, self._vectors + 1) if heads.padded % (n * k.lanes) == 0)
-        width = max(n for n in fitting if heads.item == 2 or n % 32 == 0 or 32 % n == 0)
-        columns = range(0, width, k.lanes)
+        width = max(n for n in fitting if heads.cache_type == "f16" or n % 32 == 0 or 32 % n == 0)
         with k.loop(0, heads.padded, width) as dimension:
-            totals = [[k.variable(k.zeros()) for _ in columns] for _ in self.rows]
+            totals = self._totals(width)
             with k.loop(self.low // PAGE * PAGE, self.high, PAGE) as base:
-                page, later = self._page(base), self._page(base + SEGMENT) - heads.values
-                weights = [self._score(row, base) for row in self.rows]
+                page, weights = self._page(base), [self._score(row, base) for row in self.rows]
+                ahead = self._first.where(self._page(base + SEGMENT) - page - heads.values, 0)
                 with k.loop((self.low - base).max(0), (self.high - base).min(PAGE)) as slot:
-                    for line in range(0, width * heads.item, 64):  # the keys of the next segment
-                        k.prefetch(heads.value(later, dimension, slot) + line)
-                    scales = [
-                        k.from_half(k.load(heads.scale(page, dimension // 32 + column // 32, slot, True), I16))
-                        if heads.item == 1
-                        else None
-                        for column in columns
-                    ]
-                    operands = [
-                        heads.load(k, heads.value(page, dimension + c, slot), scale)
-                        for c, scale in zip(columns, scales, strict=True)
-                    ]
-                    self._accumulate(totals, operands, [row + slot * 4 for row in weights])
-            for row in self.rows:
-                for column, total in zip(columns, totals[row], strict=True):
-                    k.store(self.result(row) + (dimension + column) * 4, total.value)
+
+                    def scale(column: int) -> Value:
+                        return k.from_half(k.load(heads.scale(page, dimension // 32 + column // 32, slot, True), I16))
+
+                    self._accumulate(
+                        totals, [row + slot * 4 for row in weights], heads.value(page, dimension, slot), ahead, scale
+                    )
+            for (row, column), total in totals.items():
+                k.store(self.result(row) + (dimension + column) * 4, total.value)
 
 
 @Kernel
@@ -181,7 +179,9 @@ def attend(
                     low = segment.max(item.position + top // heads.group + 1 - window)
                     high = (segment + SEGMENT).min(item.position + (top + (height - 1)) // heads.group + 1)
                     with k.when(low < high):
-                        tile = Tile(k, heads, height, item.pages, layer + head * heads.bytes, low, high, scratch)
+                        tile = Tile(
+                            k, heads, height, item.pages, layer + head * heads.bytes, low, high, top.equals(0), scratch
+                        )
                         tile.score(queries + ((head * capacity + item.token) * heads.group + top) * (4 * heads.size))
                         with k.loop(0, height) as row:
                             tile.weigh(row, item.position + (top + row) // heads.group, window, cap if capped else None)

@@ -4,6 +4,7 @@ Keys are [dimension][position], so a vector holds the scores of several position
 Values are [position][dimension]. In q8_0 each is followed by float16 scales, one per position and 32 dimensions.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qcandle.jit.compiler import Kernel, Real
@@ -58,10 +59,10 @@ class Heads:
     def scale(self, page: Value, run: Value | int, slot: Value, of_values: bool) -> Value:
         return page + (slot + run * PAGE) * 2 + (self.scales + of_values * self.values)
 
-    def load(self, k: Machine, address: Value, scale: Value | None) -> Value:
-        if scale is None:
+    def load(self, k: Machine, address: Value, scale: Callable[[], Value]) -> Value:
+        if self.cache_type == "f16":
             return k.from_half(k.load(address, I16.of(k.lanes)))
-        return k.load(address, I8.of(k.lanes)).to(F32) * scale
+        return k.load(address, I8.of(k.lanes)).to(F32) * scale()
 
 
 def _to_half(k: Machine, x: Value) -> Value:

@@ -18,7 +18,7 @@ TOKEN_PADDING = 8  # a tile may read, and sum into scratch, this many tokens pas
 _STAGED = SLAB * STRIP * 4  # bytes at most
 SCRATCH = _STAGED + 2048
 AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
-_FETCHING_TILES = 6
+_FETCHING_TILES = 4
 
 
 def tile_shape(isa: Isa, regime: Regime, format: FloatFormat | BlockFormat) -> tuple[int, int]:

@@ -1,0 +1,50 @@
+"""Runs a test on each instruction set that this machine has, and on a stand-in for AVX-512 VNNI if it lacks that.
+
+The stand-in has the same lanes, tiles and input encoding, and builds the three 512-bit instructions from AVX2 ones.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from qcandle.jit import isa
+from qcandle.jit.vector import I8, I16, I32
+
+AVX2, VNNI = isa.ISAS["avx2"], isa.ISAS["avx512vnni"]
+STAND_IN = replace(VNNI, name="vnni-stand-in", cpu=AVX2.cpu, features=AVX2.features)
+CHOICES = [*isa.available(), *[STAND_IN] * (AVX2 in isa.available() and VNNI not in isa.available())]
+
+
+def _by_halves(k, name, kind, *operands):
+    lanes = operands[0].type.lanes
+    halves = [
+        k.call(name, kind, *(x.pick(range(start, start + lanes // 2)) for x in operands)) for start in (0, lanes // 2)
+    ]
+    mask = k.constant(I32.of(2 * kind.lanes), range(2 * kind.lanes))
+    return k.emit(kind.of(2 * kind.lanes), f"shufflevector {halves[0]}, {halves[1]}, {mask}")
+
+
+def _emulating(call):
+    def emulate(k, name, result, *operands):
+        if k.isa != STAND_IN or ".avx512." not in name:
+            return call(k, name, result, *operands)
+        if "pshuf" in name:
+            return _by_halves(k, "llvm.x86.avx2.pshuf.b", I8.of(32), *operands)
+        if "pmaddw" in name:
+            return _by_halves(k, "llvm.x86.avx2.pmadd.wd", I32.of(8), *operands)
+        total, unsigned, signed = operands[0], operands[1].view(I16), operands[2].view(I16)
+        for a, b in ((unsigned & 255, (signed << 8).shift_signed(8)), (unsigned >> 8, signed.shift_signed(8))):
+            total += k.dot_words(a, b)
+        return total
+
+    return emulate
+
+
+@pytest.fixture(params=CHOICES, ids=lambda choice: choice.name)
+def instruction_set(request, monkeypatch):
+    if request.param is STAND_IN:
+        monkeypatch.setattr(isa, "current", lambda: STAND_IN)
+        monkeypatch.setattr(isa.Machine, "call", _emulating(isa.Machine.call))
+    else:
+        monkeypatch.setenv("QCANDLE_ISA", request.param.name)
+    return request.param
