@@ -3,6 +3,8 @@
 Each has 8 heads and 2 KV heads, since 4 and 2 hide a wrong permutation, and attention that is far from uniform.
 """
 
+import os
+
 import numpy as np
 
 from qcandle import models
@@ -11,7 +13,7 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
 
-BACKENDS = ["numpy", "cpu"]
+BACKENDS = ["numpy", "cpu"] + ["cuda"] * bool(os.environ.get("QCANDLE_TEST_GPU"))
 """The devices on which every model is tested."""
 
 NATIVE = [device for device in BACKENDS if device != "numpy"]

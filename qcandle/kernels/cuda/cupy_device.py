@@ -55,7 +55,7 @@ class CupyDevice:
         self._one, self._zero = np.ones(1, np.float32), np.zeros(1, np.float32)
         # CuPy cannot launch with attributes, and letting a kernel start early needs one.
         self._launch = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
-        self.overlaps = (
+        self._overlaps = (
             self._architecture >= 90 and max(nvrtc.getSupportedArchs()) >= 90 and runtime.driverGetVersion() >= 12030
         )
 
@@ -103,7 +103,7 @@ class CupyDevice:
             self._modules[source] = module
         function = ctypes.c_void_p(self._modules[source].get_function(kernel).ptr)
         config = struct.pack(
-            "7IPPI4x", *grid, threads, 1, 1, 0, self._stream.ptr, ctypes.addressof(_OVERLAP), self.overlaps
+            "7IPPI4x", *grid, threads, 1, 1, 0, self._stream.ptr, ctypes.addressof(_OVERLAP), self._overlaps
         )
         parameters = (ctypes.c_char_p * 1)(arguments)
 

@@ -16,24 +16,14 @@ FUSED_TOKENS = 16  # up to this many go through the fused kernels, as one graph;
 SCRATCH = 128 << 20  # for dequantized weights
 SCRATCH_ROWS = 16384
 MAX_SPLITS = 32
-TUNING = {"ahead": 1, "warps": 28, "share": 1, "bound": 512}
+_RESIDENT_WARPS = 14  # per multiprocessor; a little under what the fused kernel's registers allow
 
 _ROWS = Source("rows.cu")
 _ACTIVATIONS = (None, "silu", "gelu")
 
 
 def matvec_source(formats: tuple, gated: bool, tile: int) -> Source:
-    return Source(
-        "matvec.cu",
-        formats,
-        (
-            ("PARTS", len(formats)),
-            ("GATED", gated),
-            ("TOKENS", tile),
-            ("AHEAD", TUNING["ahead"]),
-            ("BOUND", TUNING["bound"]),
-        ),
-    )
+    return Source("matvec.cu", formats, (("PARTS", len(formats)), ("GATED", gated), ("TOKENS", tile)))
 
 
 def attention_source(size: int, share: int, q8: bool) -> Source:
@@ -44,7 +34,6 @@ class Lowering:
     def __init__(self, program: Program, space: Workspace, shape: Shape) -> None:
         self._space, self._device, self._shape = space, space.device, shape
         self.launches: list[Callable[[], None]] = []
-        self.labels: list[str] = []
         self._aliases: dict[Value, Buffer] = {}
         for op in program.ops:
             if self._count(op.outs[0]):
@@ -58,7 +47,6 @@ class Lowering:
     ) -> None:
         arguments = {name: self._space.buffer(a) if isinstance(a, Value) else a for name, a in arguments.items()}
         x, y, z = (*grid, 1, 1)[:3]
-        self.labels.append(f"{kernel} {source.formats} {grid} {threads} {arguments.get('columns', '')}")
         self.launches.append(
             self._device.launcher(source, kernel, (x, y, z), threads, pack_arguments(source, kernel, arguments))
         )
@@ -113,7 +101,7 @@ class Lowering:
         ]
         grid, slabs = (sum(matrix.strips for matrix in matrices[: len(outs)]), -(-tokens // tile)), matrices[0].slabs
         # As many warps as stay resident together, each with the same number of slabs.
-        most = min(max(TUNING["warps"] * self._device.processors // (grid[0] * grid[1]), 4), 16)
+        most = min(max(_RESIDENT_WARPS * self._device.processors // (grid[0] * grid[1]), 4), 16 if tile == 1 else 8)
         warps = -(-slabs // -(-slabs // most))
         self._launch(
             matvec_source(tuple(matrix.format for matrix in matrices), gated, tile), "matvec", grid, 32 * warps,
@@ -130,7 +118,9 @@ class Lowering:
             matrix, last = space.matrices[layer.weight], not op.gated or index == 1
             half = multiplies_in_half(matrix.format)
             if staged != half:
-                self._launch(_ROWS, "stage", (tokens,), x=x, out=inputs, scales=scales, width=op.x.width, half=half)
+                self._launch(
+                    _ROWS, "stage", (tokens,), 1024, x=x, out=inputs, scales=scales, width=op.x.width, half=half
+                )
                 staged = half
             step = min(dense.size // (columns * (2 if half else 4)), SCRATCH_ROWS) // STRIP
             for first in range(0, matrix.strips, step):
@@ -144,7 +134,6 @@ class Lowering:
                     out=dense,
                 )
                 addresses = (dense.address, inputs.address, sums.address)
-                self.labels.append("blas")
                 self.launches.append(functools.partial(self._device.multiply, half, *addresses, rows, tokens, columns))
                 self._launch(
                     _ROWS, "finish", (tokens, -(-rows // 256)), sums=sums, scales=scales, bias=space.vector(layer.bias),
@@ -171,7 +160,7 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> None:
         space, tokens, wide = self._space, self._shape.tokens, -(-op.head_size // 32) * 32
         kv_heads, group = op.k.width // op.head_size, op.q.width // op.k.width
-        most = 4 if tokens > FUSED_TOKENS else TUNING["share"]
+        most = 4 if tokens > FUSED_TOKENS else 1
         share = max(n for n in range(1, most + 1) if group % n == 0 and (n == 1 or n * wide <= 1024))
         blocks, room = kv_heads * group // share, 2 * self._device.processors
         splits = min(max(room // (blocks * tokens), 1), MAX_SPLITS)

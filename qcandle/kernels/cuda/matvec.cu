@@ -3,7 +3,7 @@
 // A block makes one strip, each lane a row, and its warps take the slabs in turn. A warp quantizes the inputs of its
 // own slab, and an RMS norm's factor is applied to the finished sums, so warps meet only once, at the end.
 
-constexpr int MAX_WARPS = 16;
+constexpr int MAX_WARPS = TOKENS == 1 ? 16 : 8;
 
 struct Part {
     const unsigned* weights;
@@ -78,10 +78,6 @@ struct Strip {
 
     INLINE const unsigned* at(int slab) const { return first + slab * F::WORDS * STRIP; }
 
-    INLINE void request(int slab) const {
-        for (int line = lane; line < F::WORDS; line += 32) prefetch(at(slab) + line * STRIP);
-    }
-
     INLINE void load(int slab) {
         if constexpr (!F::FLOAT) load_words<F>(w, at(slab), lane);
     }
@@ -99,6 +95,7 @@ struct Strip {
         } else {
 #pragma unroll
             for (int index = 0; index < SLAB / F::GROUP; index++) {
+                if constexpr (TOKENS > 1) __syncwarp();  // keeps the compiler from loading every input at once
                 const Group<F> group(w, index);
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++) {
@@ -129,13 +126,7 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     const Int index = (a.experts ? a.experts[token] * part.strips : 0) + strip;
     Strip<F> weights(part, index, slabs, lane);
     Strip<Up> up(a.parts[1], GATED ? index : 0, slabs, lane);
-    const auto request = [&](int slab, bool both) {
-        if (slab < slabs && both) weights.request(slab);
-        if (slab < slabs && GATED) up.request(slab);
-    };
     weights.load(warp);
-    request(warp, false);
-    for (int ahead = 1; ahead < AHEAD; ahead++) request(warp + ahead * warps, true);
     if (!a.experts) await_inputs();
 
     float squares[TOKENS] = {};
@@ -145,7 +136,6 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
             const Int row = min(token + t, (int)a.tokens - 1) / (int)a.copies;
             inputs[t].load(a.x + row * slabs * SLAB, a.norm, slab * SLAB + 8 * lane, columns, squares[t]);
         }
-        if (AHEAD) request(slab + AHEAD * warps, true);
         if constexpr (!F::FLOAT || !Up::FLOAT) {
             __syncwarp();
             for (int t = 0; t < TOKENS; t++) inputs[t].quantize(shared.quantized[warp][t], lane);
@@ -183,7 +173,7 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
 }
 
 // The grid is (strips of all the parts, tiles of tokens), with at most as many warps as there are slabs.
-KERNEL(matvec, BOUND) {
+KERNEL(matvec, 32 * MAX_WARPS) {
     __shared__ Shared shared;
     const int strip = blockIdx.x, second = a.parts[0].strips, third = second + a.parts[1].strips;
     if constexpr (GATED) make_strip<F0, F1>(a, a.parts[0], strip, shared);

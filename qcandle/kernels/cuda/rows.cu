@@ -61,16 +61,17 @@ struct stage_arguments {
 };
 
 // The input of a cuBLAS product. For float16, each row is scaled so that no value can overflow.
-KERNEL(stage, 256) {
+KERNEL(stage, 1024) {
     await_inputs();
     const Int start = (Int)blockIdx.x * padded(a.width);
     int bits = 0;
     EACH(i, a.width) bits = max(bits, magnitude(a.x[start + i]));
     const float peak = across_warps(warp_peak(bits), [](float p, float q) { return magnitude(p) > magnitude(q) ? p : q; });
     const float scale = a.half ? __int_as_float(max(__float_as_int(peak) & 0x7f800000, 20 << 23)) / 16384 : 1.f;
+    const float inverse = 1 / scale;
     if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
     EACH(i, padded(a.width)) {
-        const float x = i < a.width ? a.x[start + i] / scale : 0.f;
+        const float x = i < a.width ? a.x[start + i] * inverse : 0.f;
         if (a.half) ((unsigned short*)a.out)[start + i] = to_half(x);
         else ((float*)a.out)[start + i] = x;
     }
