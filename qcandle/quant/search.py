@@ -46,11 +46,11 @@ class Best:
         return [variable.value for variable in self._kept]
 
 
-def _ratio(a: Operand, b: Value) -> Value:
+def ratio(a: Operand, b: Value) -> Value:
     return (abs(b) > 1e-35).where(a / b, 0.0)
 
 
-def _larger(a: Value, b: Value) -> Value:
+def larger(a: Value, b: Value) -> Value:
     return (abs(a) > abs(b)).where(a, b)
 
 
@@ -86,7 +86,7 @@ class Search:
         return result
 
     def measure(self, group: Value, step: Value, offset: Value) -> Sums:
-        k, inverse = self.k, _ratio(1.0, step)
+        k, inverse = self.k, ratio(1.0, step)
         totals = [k.variable(k.zeros()) for _ in Sums._fields]
         with self.members(group) as index:
             x, weight = self.get("x", index), self.get("weight", index)
@@ -109,7 +109,7 @@ class Search:
             )
         if self.format.mins:
             shift = shift.min(-offset)  # these formats can only subtract
-        stretch = _ratio(sums.qr - shift * sums.q, sums.qq)
+        stretch = ratio(sums.qr - shift * sums.q, sums.qq)
         gain = stretch * (sums.qr - shift * sums.q) + shift * (2.0 * sums.r - shift * sums.w)
         return sums.rr - gain, step + stretch, offset + shift
 
@@ -119,7 +119,7 @@ class Search:
             least = least.min(0.0) if self.format.mins else least
             step = (most - least) / (stretch + self.high)
             return [(step, least), (step, (most - step * self.high).min(0.0 if self.format.mins else most))]
-        peak, zero = _larger(least, most), self.k.zeros()
+        peak, zero = larger(least, most), self.k.zeros()
         ends = (self.low, self.high) if self.format.table or self.high < 4 else (self.low,)
         return [(peak / (stretch * (1 if end > 0 else -1) + end), zero) for end in ends]
 
@@ -129,7 +129,7 @@ class Search:
         with self.members(group) as index:
             least.value, most.value = self.get("x", index).min(least.value), self.get("x", index).max(most.value)
         if self.format.d_kind == "e8m0":
-            return self._fit_power(group, _larger(least.value, most.value)), k.zeros()
+            return self._fit_power(group, larger(least.value, most.value)), k.zeros()
         best = Best(k, *self.starts(least.value, most.value, k.zeros())[0])
         first, spacing, count = self._stretches()
         with k.loop(0, count) as trial:
@@ -166,12 +166,12 @@ class Search:
         low, high = format.scales.range
         top_step, top_min = k.variable(k.zeros()), k.variable(k.zeros())
         with k.loop(0, self.groups) as group:
-            top_step.value = _larger(self.get("step", group), top_step.value)
+            top_step.value = larger(self.get("step", group), top_step.value)
             top_min.value = top_min.value.max(-self.get("offset", group))
         d, m = self.half(top_step.value / (low or high)), self.half(top_min.value / high)
         totals = [k.variable(k.zeros()) for _ in Sums._fields]
         with k.loop(0, self.groups) as group:
-            scale, minimum = k.round(_ratio(self.get("step", group), d)), k.round(_ratio(-self.get("offset", group), m))
+            scale, minimum = k.round(ratio(self.get("step", group), d)), k.round(ratio(-self.get("offset", group), m))
             best = Best(k, k.zeros(), k.zeros())
             with k.loop(0, 9 if format.mins else 3) as trial:
                 near_scale = (scale + ((trial + 1) % 3 - 1).to(F32)).max(low).min(high)
@@ -209,7 +209,7 @@ def fit_blocks(
             squares = k.variable(k.zeros())
             with search.members(group) as index:
                 squares.value = k.fma(search.get("x", index), search.get("x", index), squares.value)
-            inverse = _ratio(1.0, (squares.value / format.group).sqrt())
+            inverse = ratio(1.0, (squares.value / format.group).sqrt())
             with search.members(group) as index:
                 emphasis = k.fma(abs(search.get("x", index)), inverse, 1.0)
                 k.store(search.slot("weight", index), search.get("weight", index) * emphasis)
@@ -231,7 +231,7 @@ def fit_blocks(
                 step, offset = block_d * search.get("scale", group), -block_m * search.get("min", group)
                 for name, out in (("scale", scales), ("min", mins)):
                     k.store(out + (group * stride + first) * 2, k.round_to_int(search.get(name, group)).to(I16))
-            inverse = _ratio(1.0, step)
+            inverse = ratio(1.0, step)
             with search.members(group) as index:
                 code = search.nearest((search.get("x", index) - offset) * inverse, as_code=True)
                 k.store(codes + index * stride + first, k.round_to_int(code).to(I8))

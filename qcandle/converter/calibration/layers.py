@@ -72,12 +72,11 @@ class _Calibration:
 
         def work(piece: Piece, rows: slice) -> None:
             format, values = self.formats[piece.name], piece.floats(rows.start, rows.stop)
+            factor, (_, write) = factors[format.group], self.results[piece.name]
             if goal:  # least squares, with the caution pulling towards the original weights
-                fitted = factors[format.group].solve(
-                    goal(values, rows) / covariance.scale + values * covariance.caution
-                )
-                values += CORRECTION / (1 + piece.columns / (2 * len(x))) * (fitted - values)
-            self.results[piece.name][1](piece.first + rows.start, compensate(values, format, factors[format.group]))
+                pull = goal(values, rows) / covariance.scale + values * covariance.caution
+                values += CORRECTION / (1 + piece.columns / (2 * len(x))) * (factor.solve(pull) - values)
+            write(piece.first + rows.start, compensate(values, format, factor))
             piece.release(rows.start, rows.stop)
 
         for piece in pieces:

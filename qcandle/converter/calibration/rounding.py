@@ -11,7 +11,7 @@ from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I8, I32, Value
 from qcandle.quant.formats import BlockFormat
-from qcandle.quant.search import Best, Search, _larger, _ratio
+from qcandle.quant.search import Best, Search, larger, ratio
 
 
 def trials(format: BlockFormat) -> np.ndarray:
@@ -50,7 +50,7 @@ class Group:
 
         With a minimum, the extremes lie `a` and `b` levels beyond the ends. Without, the step is `a` times the peak.
         """
-        k, format, peak = self.k, self.format, _larger(self.least, self.most)
+        k, format, peak = self.k, self.format, larger(self.least, self.most)
         if format.d_kind == "e8m0":
             return (peak.view(I32) & 0x7F800000).view(F32).max(2.0**-100) * a, k.zeros()
         step, offset = peak * a, k.zeros()
@@ -61,13 +61,13 @@ class Group:
         if not format.scales:
             return self.search.half(step), self.search.half(offset)
         low, high = format.scales.range
-        return k.round(_ratio(step, self.d).max(low).min(high)), k.round(_ratio(-offset, self.m).max(0.0).min(high))
+        return k.round(ratio(step, self.d).max(low).min(high)), k.round(ratio(-offset, self.m).max(0.0).min(high))
 
     def round(self, scale: Value, minimum: Value) -> tuple[Value, list[Value], list[Value]]:
         """The cost, and each value in steps before it was rounded and as it is stored."""
         k, size = self.k, self.format.group
         step, offset = (self.d * scale, -self.m * minimum) if self.format.scales else (scale, minimum)
-        inverse, cost = _ratio(1.0, step), k.zeros()
+        inverse, cost = ratio(1.0, step), k.zeros()
         errors, scaled, stored = dict[int, Value](), list[Value](), list[Value]()
         for index in reversed(range(size)):
             x = self.value(index) if self.format.m is None else self.value(index) - offset

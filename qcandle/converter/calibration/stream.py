@@ -48,8 +48,9 @@ def named_program(file: ModelFile) -> tuple[Program, int]:
 
 
 def cost(op: Op) -> int:
-    """For progress bars."""
-    return sum(matrix.rows * matrix.columns for matrix in op.matrices) if isinstance(op, Linear | Experts) else 0
+    """For progress bars. The output matrix is never multiplied, and counts as no more than a wide layer."""
+    matrices = op.matrices if isinstance(op, Linear | Experts) else ()
+    return sum(min(matrix.rows, 16 * matrix.columns) * matrix.columns for matrix in matrices)
 
 
 def working_bytes(program: Program, tokens: int) -> int:
