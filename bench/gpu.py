@@ -53,16 +53,14 @@ def compare_logits(name: str) -> None:
         engine.logits(tokens),
         np.concatenate([engine.step([Feed(sequence, [token])])[0] for token in tokens]),
     )
-    pairs = (expected, prefill), (expected, decode), (prefill, decode)
-    divergences = [mean_divergence(*pair) for pair in pairs]
-    print(
-        f"{name}, 4 layers, mean KL: numpy to prefill {{:.1e}}, numpy to decode {{:.1e}}, prefill to decode {{:.1e}}".format(
-            *divergences
-        )
-    )
     engine.close()
-    if not max(divergences) < 2e-3:
-        sys.exit("The logits are wrong.")
+    cpu = devices.create_engine(program, context, device="cpu").logits(tokens)
+    pairs = (expected, prefill), (expected, decode), (prefill, decode), (expected, cpu)
+    *on_gpu, on_cpu = (mean_divergence(*pair) for pair in pairs)
+    columns = "numpy to prefill {:.1e}, numpy to decode {:.1e}, prefill to decode {:.1e}; numpy to the CPU {:.1e}"
+    print(f"{name}, 4 layers, mean KL:", columns.format(*on_gpu, on_cpu), flush=True)
+    if not max(on_gpu) < 1.25 * on_cpu:  # both round inputs to int8, which now and then picks another expert
+        sys.exit("The GPU's logits are further from numpy's than the CPU's are.")
 
 
 def main() -> None:
