@@ -63,9 +63,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(f"{system.cpu_name()}, {isa.current().name}, {args.t} threads. Medians of {args.rounds} rounds.")
-    print(
-        f"Ceilings: read {ceilings.read_rate(args.t) / 1e9:.1f} GB/s, int8 {ceilings.operation_rate(args.t) / 1e9:.0f} GOP/s\n"
-    )
+    read, operations = ceilings.read_rate(args.t), ceilings.operation_rate(args.t)
+    print(f"Ceilings: read {read / 1e9:.1f} GB/s, int8 {operations / 1e9:.0f} GOP/s\n")
     print("| Model | Work | qcandle | llama.cpp | Its flash attention | Ratio | GB/s (of the ceiling) |")
     print("|---|---|---|---|---|---|---|")
     for model in args.models:

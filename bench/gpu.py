@@ -75,7 +75,8 @@ def main() -> None:
             compare_logits(name)
     ceiling = bandwidth(gpu.processors)
     print(
-        f"Bandwidth: {ceiling / 1e9:.0f} GB/s\n\n| Model | Work | Tokens/s | GB/s | Of the bandwidth |\n|---|---|---|---|---|"
+        f"Bandwidth: {ceiling / 1e9:.0f} GB/s\n\n"
+        "| Model | Work | Tokens/s | GB/s | Of the bandwidth |\n|---|---|---|---|---|"
     )
     common = [Workload("decode", 128), Workload("prefill", 512)]
     for name, mix, workloads in (

@@ -30,7 +30,8 @@ def main(path: str) -> None:
     matrices = [tensor for tensor in read_gguf(path).tensors.values() if tensor.rows > 1 and tensor.columns % 256 == 0]
     values = np.concatenate([tensor.floats(0, 8).reshape(-1, 256) for tensor in matrices])
     print(
-        f"{values.size:,} weights from {len(matrices)} matrices\n\n| Type | RMSE, of ggml's | Speed, times ggml's |\n|---|---|---|"
+        f"{values.size:,} weights from {len(matrices)} matrices\n\n"
+        "| Type | RMSE, of ggml's | Speed, times ggml's |\n|---|---|---|"
     )
     for format in WRITABLE.values():
         if isinstance(format, BlockFormat):

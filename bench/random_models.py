@@ -12,7 +12,7 @@ from qcandle import models
 from qcandle.converter.plan import plan_types
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.model_file import ModelFile
-from qcandle.quant.formats import F32, Format
+from qcandle.quant.formats import F32, Format, writable
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
 
@@ -27,6 +27,7 @@ _KEYS = (
 SHAPES = {
     "llama-8b": ("llama", (128256, 32, 4096, 14336, 32, 8), {}),
     "smol-1.7b": ("llama", (49152, 24, 2048, 8192, 32, 32), {}),
+    "thin": ("llama", (2048, 3, 2048, 8192, 32, 32), {}),  # three layers of the 1.7B model
     "moe-1gb": (
         "qwen3moe",
         (32000, 16, 1024, 1024, 16, 4),
@@ -49,6 +50,7 @@ def _tensor(format: Format, shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> ModelFile:
+    """Every matrix of the thin model has the one tensor type `mix`."""
     architecture, sizes, more = SHAPES[name]
     values = (
         dict(zip(_KEYS, sizes, strict=True)) | more | {"context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
@@ -57,7 +59,11 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
     shapes = models.tensor_shapes(metadata)
-    plan = plan_types(ModelFile(name, metadata, {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}), mix)
+    tensors = {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}
+    if name == "thin":
+        plan = dict.fromkeys(shapes, writable(mix))
+    else:
+        plan = plan_types(ModelFile(name, metadata, tensors), mix)
     return ModelFile(
         name, metadata, {key: _tensor(plan[key], shape, seed) for seed, (key, shape) in enumerate(shapes.items())}
     )

@@ -11,3 +11,10 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCANDLE_CACHE", os.environ.get("QCANDLE_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Shows what tests recorded under "report", such as the CUDA kernels' registers."""
+    for result in terminalreporter.stats.get("passed", ()):
+        if report := dict(result.user_properties).get("report"):
+            terminalreporter.write_line(report)

@@ -56,7 +56,7 @@ def compile_log(nvrtc, source, architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_nvrtc_compiles_every_kernel(architecture, capsys):
+def test_nvrtc_compiles_every_kernel(architecture, record_property):
     nvrtc, sources = nvrtc_library(), list(specializations())
     with ThreadPoolExecutor(os.cpu_count()) as executor:
         logs = list(executor.map(lambda source: compile_log(nvrtc, source, architecture), sources))
@@ -65,12 +65,9 @@ def test_nvrtc_compiles_every_kernel(architecture, capsys):
         source: sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         for source, log in zip(sources, logs, strict=True)
     }
-    with capsys.disabled():
-        print(f"\nsm_{architecture}: {len(registers)} kernels, {min(registers)} to {max(registers)} registers; spills:")
-        print(
-            "\n".join(f"  {s.file} {s.formats} {dict(s.constants)}: {size} B" for s, size in spills.items() if size)
-            or "  none"
-        )
+    report = [f"sm_{architecture}: {len(registers)} kernels, {min(registers)} to {max(registers)} registers"]
+    report += [f"  {s.file} {s.formats} {dict(s.constants)} spills {size} B" for s, size in spills.items() if size]
+    record_property("report", "\n".join(report))
     assert len(registers) >= len(sources)
     assert not spills[lowering.matvec_source((Q4_K, Q4_K), True, 1)]
 

@@ -76,7 +76,7 @@ def test_degenerate_blocks(format):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_non_finite_values_are_refused(format, bad):
     with pytest.raises(QcandleError, match="NaN or infinity"):
-        quantize_rows(np.where(NORMAL == NORMAL[5, 5], bad, NORMAL), format)
+        quantize_rows(np.where(NORMAL[5, 5] == NORMAL, bad, NORMAL), format)
 
 
 @pytest.mark.parametrize(("format", "scale"), [(F16, 1e5), (Q4_K, 1e9), (Q4_K, 1e30)])

@@ -83,8 +83,9 @@ def model(layers=2, format=None):
     g, table = Graph(), random_tensor(format or Q6_K, (VOCABULARY, 256))
     x, rope = g.embed(table, 16.0), Rope((0.7 ** np.arange(16)).astype(np.float32), True)
     hidden = 256 if format and format.block > 32 else 288
+    shapes = [(Q4_K, 256, 256), (Q4_K, 64, 256), (Q6_K, 64, 256), (Q8_0, 256, 256)]
+    shapes += [(Q4_K, hidden, 256), (Q4_K, hidden, 256), (Q4_0, 256, hidden)]
     for layer in range(layers):
-        shapes = (Q4_K, 256, 256), (Q4_K, 64, 256), (Q6_K, 64, 256), (Q8_0, 256, 256), (Q4_K, hidden, 256), (Q4_K, hidden, 256), (Q4_0, 256, hidden)  # fmt: skip
         *qkv, out, gate, up, down = (
             Dense(random_tensor(format or f, shape, 7 * layer + i)) for i, (f, *shape) in enumerate(shapes)
         )

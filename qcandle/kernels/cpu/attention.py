@@ -65,7 +65,8 @@ class Tile:
     """
 
     def __init__(
-        self, k: Machine, heads: Heads, rows: int, pages: Value, head: Value, low: Value, high: Value, first: Value, scratch: Value
+        self, k: Machine, heads: Heads, rows: int, pages: Value, head: Value,
+        low: Value, high: Value, first: Value, scratch: Value,
     ) -> None:  # fmt: skip
         self.k, self.heads, self.rows, self.low, self.high = k, heads, range(rows), low, high
         self._pages, self._head, self._first, self._scratch = pages, head, first, scratch
@@ -87,7 +88,8 @@ class Tile:
         return {key: self.k.variable(self.k.zeros()) for key in order}
 
     def _accumulate(
-        self, totals: dict[tuple[int, int], Variable], factors: list[Value], cached: Value, ahead: Value, scale: Callable[[int], Value]
+        self, totals: dict[tuple[int, int], Variable], factors: list[Value],
+        cached: Value, ahead: Value, scale: Callable[[int], Value],
     ) -> None:  # fmt: skip
         """totals[row, column] += the float at factors[row] * the cached vector at `column`"""
         k, heads = self.k, self.heads
@@ -157,7 +159,8 @@ class Tile:
 @Kernel
 def attend(
     k: Machine, heads: Heads, capped: bool, /, first: Value, last: Value, scratch: Value, *,
-    queries: Value, capacity: Value, items: Value, item_count: Value, partials: Value, layer: Value, window: Value, cap: Real,
+    queries: Value, capacity: Value, items: Value, item_count: Value, partials: Value,
+    layer: Value, window: Value, cap: Real,
 ) -> None:  # fmt: skip
     """Tasks are [KV head][item]. Query rows are [token][member of the group]."""
     count = k.load(item_count)

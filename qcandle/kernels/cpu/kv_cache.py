@@ -88,7 +88,7 @@ def append(
     q: Value, keys: Value, values: Value, angles: Value, queries: Value, capacity: Value,
     batch: Value, places: Value, layer: Value, scale: Real,
 ) -> None:  # fmt: skip
-    """Tasks are [run of tokens][KV head]. `places` is each token's (page, slot), and `queries` [KV head][token][group]."""
+    """Tasks are [run of tokens][KV head]. `places` is [token](page, slot); `queries` is [KV head][token][group]."""
     tokens, head_bytes, whole = k.load_row(batch, 0, 3)[2], 4 * heads.size, F32.of(heads.size)
     with k.loop(first, last) as task:
         head, start = task % heads.kv, task // heads.kv * TOKEN_RUN

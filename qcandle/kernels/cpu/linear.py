@@ -65,7 +65,8 @@ def linear(
                 k.call_address(
                     tokens.equals(1).where(factor.one, (tokens <= product.FEW).where(factor.few, factor.many)),
                     factor.weights + (expert * strips + strip) * factor.strip_bytes, factor.panel_bytes,
-                    factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes, tokens, sums[part], scratch, 0,
+                    factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes,
+                    tokens, sums[part], scratch, 0,
                 )  # fmt: skip
         with k.loop(0, tokens) as token:
             for row in range(0, STRIP, k.lanes):

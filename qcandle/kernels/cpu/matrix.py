@@ -46,7 +46,7 @@ def repack(
 
 
 class Matrix:
-    """A tensor's place in memory. Sizes and `data` are those of its first panels; the others are `panel_bytes` apart."""
+    """A tensor's place in memory. Sizes and `data` are of its first panels; the rest are `panel_bytes` apart."""
 
     def __init__(self, tensor: Tensor, isa: Isa) -> None:
         self._tensor, self._isa, self.format = tensor, isa, running_form(tensor.format)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Type, Value
 from qcandle.kernels.layout import SLAB, Term, layout_of
-from qcandle.quant.formats import BF16, F32 as FLOAT32, BlockFormat, FloatFormat
+from qcandle.quant.formats import BF16, BlockFormat, FloatFormat
+from qcandle.quant.formats import F32 as FLOAT32
 
 
 def combine(terms: list[Term], word: Callable[[int], Value]) -> Value:

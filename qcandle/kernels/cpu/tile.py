@@ -28,7 +28,9 @@ class Operands:
 
     def __init__(self, k: Machine, format: FloatFormat | BlockFormat, everything: bool) -> None:
         self.k, self.format, self.encoding = k, format, encoding_for(format, k.isa)
-        counts = {"column": RUN}
+        counts, on_pairs = {"column": RUN}, k.isa.dot == "pairs"
+        self.moves_signs = on_pairs and isinstance(format, BlockFormat) and takes_signed_codes(format, k.isa)
+        self.narrow = on_pairs and not self.moves_signs  # dot products are pairs of int16
         if isinstance(format, BlockFormat):
             groups = format.block // format.group
             counts = {"codes": format.block // 4, "d": 1, "m": int(format.m is not None)}
@@ -50,7 +52,7 @@ class Operands:
         return self._stored(panel, name, run, index)
 
     def _cell(self, scratch: Value, name: str, index: Any) -> Cell:
-        integer = name in ("codes", "mins") or (name == "scale" and self.k.isa.dot == "pairs")
+        integer = name in ("codes", "mins") or (name == "scale" and self.narrow)
         return Cell(
             scratch + (index + self._starts[name]) * (4 * self.k.lanes), self.k.ints if integer else self.k.floats
         )
@@ -63,7 +65,7 @@ class Operands:
                 return panel.codes(run, index, self.encoding.zero)
             case "mins":
                 return panel.minimum(2 * index, 2)
-            case "scale" if self.k.isa.dot == "pairs":  # both halves multiply an int16 sum
+            case "scale" if self.narrow:  # both halves multiply an int16 sum
                 return panel.scale(index).view(I16).pick(lane & ~1 for lane in range(16)).view(I32)
             case "scale":
                 return panel.scale(index).to(F32)
@@ -95,7 +97,7 @@ class Tile:
                     for key, weight, value in self._pairs("column", run, step, F32):
                         self._sums[key].value = k.fma(weight, value, self._sums[key].value)
             return
-        kind, totals = k.floats if format.scales and k.isa.dot != "pairs" else k.ints, Sums()
+        kind, totals = k.floats if format.scales and not self._operands.narrow else k.ints, Sums()
         for index, key in enumerate(self._sums):
             in_memory = format.block > self.encoding.span and crowded(k, len(self._sums))
             totals[key] = (
@@ -124,21 +126,21 @@ class Tile:
                 yield (panel, token), weights[panel], value
 
     def _add_span(self, format: BlockFormat, run: Value, start: int, totals: Sums) -> None:
-        k, encoding, narrow = self.k, self.encoding, self.k.isa.dot == "pairs"
-        moves_signs = narrow and takes_signed_codes(format, k.isa)
+        k, encoding, narrow = self.k, self.encoding, self._operands.narrow
+        ones = k.constant(k.ints, 0x10001)
 
         def scale(panel: int) -> Value:
             if format.scales:
                 return self._weights(panel, "scale", run * (RUN // format.group) + start // format.group)
-            return k.constant(k.ints, 0x10001)
+            return ones
 
         place = run * (4 * RUN // encoding.span) + (4 * start // encoding.span + encoding.starts)
         starts = [self._input(token, place, I32) if encoding.zero else k.constant(k.ints, 0) for token in self._tokens]
-        dots, factors = {key: starts[key[1]] for key in totals}, [scale(p) for p in self._panels if moves_signs]
+        dots = {key: starts[key[1]] for key in totals}
         for quad in range(start // 4, (start + encoding.span) // 4):
             for key, codes, values in self._pairs("codes", run, quad, I32):
-                if moves_signs:
-                    dots[key] = k.pin(dots[key] + k.dot_words(k.signed_pairs(codes, values), factors[key[0]]))
+                if self._operands.moves_signs:
+                    dots[key] = k.pin(dots[key] + k.dot_words(k.signed_pairs(codes, values), ones))
                 else:
                     dots[key] = k.pin(k.dot(dots[key], codes, values))
         for panel in self._panels:
@@ -147,7 +149,7 @@ class Tile:
                 if format.scales and not narrow:
                     total.value = k.pin(k.fma(dot.to(F32), factor, total.value))
                 else:
-                    total.value = k.pin(total.value + (k.dot_words(dot, factor) if narrow and not moves_signs else dot))
+                    total.value = k.pin(total.value + (k.dot_words(dot, factor) if narrow else dot))
 
     def _finish(self, format: BlockFormat, panel: int, totals: list[Value]) -> None:
         """Applies the block's `d` and `m`, and the inputs' scales."""

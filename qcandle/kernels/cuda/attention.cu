@@ -10,10 +10,14 @@ constexpr float EMPTY = -1e30f;
 
 struct Cached {  // one KV head's keys, or values, in one page
 #if Q8
-    struct alignas(ALIGNMENT) Lane { signed char x[PER_LANE]; } lanes[PAGE][32];
+    struct alignas(ALIGNMENT) Lane {
+        signed char x[PER_LANE];
+    } lanes[PAGE][32];
     unsigned short scales[PAGE][PER_LANE];
 #else
-    struct alignas(2 * ALIGNMENT) Lane { unsigned short x[PER_LANE]; } lanes[PAGE][32];
+    struct alignas(2 * ALIGNMENT) Lane {
+        unsigned short x[PER_LANE];
+    } lanes[PAGE][32];
 #endif
 
     INLINE void read(int slot, int lane, float (&out)[PER_LANE]) const {
@@ -108,7 +112,8 @@ struct Partial {
 };
 
 // One dimension of `count` partial results, `spacing` apart, on the scale of their highest peak.
-INLINE void merge(const volatile Partial* parts, int count, int spacing, int i, float& value, float& peak, float& total) {
+INLINE void merge(const volatile Partial* parts, int count, int spacing, int i, float& value, float& peak,
+                  float& total) {
     value = 0, peak = EMPTY, total = 0;
     for (int p = 0; p < count; p++) peak = fmaxf(peak, parts[p * spacing].peak);
     for (int p = 0; p < count; p++) {
@@ -123,10 +128,12 @@ KERNEL(attend, 32 * WARPS) {
     __shared__ Partial of_warps[WARPS][SHARE];
     __shared__ bool last;
     const Token token(a, blockIdx.y);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.x * SHARE, kv_head = head / (int)a.group;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.x * SHARE,
+              kv_head = head / (int)a.group;
     const int end = token.position + 1, oldest = max(0, end - (int)a.window);
     const int share = max(2, (end - oldest + ROUND * (int)gridDim.z - 1) / (ROUND * (int)gridDim.z)) * ROUND;
-    const int splits = (end - oldest + share - 1) / share, start = oldest + blockIdx.z * share, stop = min(end, start + share);
+    const int splits = (end - oldest + share - 1) / share, start = oldest + blockIdx.z * share,
+              stop = min(end, start + share);
     const Int row = (Int)token.row * padded(gridDim.x * SHARE * SIZE) + head * SIZE;
     const float scale = a.scale, cap = a.cap;
     for (int at = start + threadIdx.x / 4; at < min(stop, start + 2 * ROUND); at += blockDim.x / 4)

@@ -37,7 +37,9 @@ INLINE float across_warps(float x, Combine combine) {
     return total;
 }
 
-INLINE float block_sum(float x) { return across_warps(warp_sum(x), [](float p, float q) { return p + q; }); }
+INLINE float block_sum(float x) {
+    return across_warps(warp_sum(x), [](float p, float q) { return p + q; });
+}
 
 // An overflow of the squares gives NaN, not a row of zeros.
 INLINE float inverse_rms(float squares, int count, float eps) { return rsqrtf(squares / count + eps) + squares * 0.f; }

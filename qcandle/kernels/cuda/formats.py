@@ -44,7 +44,8 @@ def _block_members(format: BlockFormat) -> list[str]:
     if format.mins:
         minimums = [f"-(int){_expression(layout.minimum(group))}" for group in groups]
     return [
-        f"static constexpr int GROUP = {min(format.group, 32)}, ZERO = {0 if format.codes.signed else format.codes.zero};",
+        f"static constexpr int GROUP = {min(format.group, 32)};",
+        f"static constexpr int ZERO = {0 if format.codes.signed else format.codes.zero};",
         f"static constexpr float UNIT = {float(format.unit)}f;",
         _switch("int quad(const unsigned* w, int i)", quads),
         _switch("int scale(const unsigned* w, int i)", scales),

@@ -55,7 +55,8 @@ class Lowering:
         space, matrix = self._space, self._space.matrices[op.table]
         self._launch(
             matrix.source, "embed", (self._shape.tokens, matrix.slabs), weights=matrix.buffer, out=op.outs[0],
-            indices=space.table.address + 8 * COLUMNS.index(op.index), index_stride=space.table_stride, scale=float(op.scale),
+            indices=space.table.address + 8 * COLUMNS.index(op.index), index_stride=space.table_stride,
+            scale=float(op.scale),
         )  # fmt: skip
 
     def _normalize(self, x: Value, norm: Normalization, out: Buffer) -> Buffer:
@@ -169,7 +170,8 @@ class Lowering:
             "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": kv_heads, "group": group,
             "table": space.table, "table_stride": space.table_stride, "layer": space.layer_offsets[op],
             "pages_column": len(COLUMNS) + space.windows.index(op.window), "window": min(op.window or 1 << 30, 1 << 30),
-            "partials": space.memory("partials", 4 * room * share * (wide + 2)), "arrivals": space.memory("arrivals", 4 * room),
+            "partials": space.memory("partials", 4 * room * share * (wide + 2)),
+            "arrivals": space.memory("arrivals", 4 * room),
             "frequencies": op.rope and space.vector(op.rope.frequencies), "pairs": op.rope and len(op.rope.frequencies),
             "interleaved": op.rope and op.rope.interleaved, "magnitude": float(op.rope.magnitude if op.rope else 1),
             "appends": self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),

@@ -18,7 +18,8 @@ KERNEL(repack, 32) {
     for (int block = 0; row < a.rows && block < BLOCKS && first + block < a.blocks; block++) {
         const Byte* source = a.source + (row * a.blocks + first + block) * F0::FILE_SIZE;
         const auto load = [=](int offset) { return unaligned(source + offset); };
-        F0::repack(load, [=](int word, unsigned bits) { slab[word_index<F0>(block * F0::BLOCK_WORDS + word, lane)] = bits; });
+        F0::repack(load,
+                   [=](int word, unsigned bits) { slab[word_index<F0>(block * F0::BLOCK_WORDS + word, lane)] = bits; });
         for (int i = 0; i < F0::HEAD; i++) {
             const int byte = BLOCKS * F0::BLOCK_WORDS * 4 + block * F0::HEAD + i;
             ((Byte*)(slab + word_index<F0>(byte / 4, lane)))[byte % 4] = source[F0::scalar_offset(i)];
@@ -73,12 +74,14 @@ INLINE void expand(const unsigned* slab, int lane, Emit emit) {
             const Group<F> group(w, index);
             steps[index][lane] = group.step, offsets[index][lane] = group.offset;
 #pragma unroll
-            for (int quad = 0; quad < F::GROUP / 4; quad++) quads[index * F::GROUP / 4 + quad][lane] = group.codes(quad);
+            for (int quad = 0; quad < F::GROUP / 4; quad++)
+                quads[index * F::GROUP / 4 + quad][lane] = group.codes(quad);
         }
 #pragma unroll 4
         for (int quad = 0; quad < SLAB / 4; quad++)
             for (int i = 0; i < 4; i++)
-                emit(steps[4 * quad / F::GROUP][lane] * level<F>(quads[quad][lane], i) + offsets[4 * quad / F::GROUP][lane]);
+                emit(steps[4 * quad / F::GROUP][lane] * level<F>(quads[quad][lane], i) +
+                     offsets[4 * quad / F::GROUP][lane]);
     }
 }
 

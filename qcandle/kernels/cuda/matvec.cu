@@ -74,7 +74,8 @@ struct Strip {
     unsigned w[F::FLOAT ? F::HEAD / 4 : F::WORDS];
     float sums[TOKENS] = {};
 
-    INLINE Strip(const Part& part, Int index, int slabs, int lane) : first(part.weights + index * slabs * F::WORDS * STRIP), lane(lane) {}
+    INLINE Strip(const Part& part, Int index, int slabs, int lane)
+        : first(part.weights + index * slabs * F::WORDS * STRIP), lane(lane) {}
 
     INLINE const unsigned* at(int slab) const { return first + slab * F::WORDS * STRIP; }
 
@@ -103,7 +104,8 @@ struct Strip {
                     const int sum = F::GROUP == 16 ? x.sums[index] : x.sums[2 * index] + x.sums[2 * index + 1];
                     int dot = -F::ZERO * sum;
 #pragma unroll
-                    for (int quad = 0; quad < F::GROUP / 4; quad++) dot = __dp4a(group.codes(quad), x.quads[index * F::GROUP / 4 + quad], dot);
+                    for (int quad = 0; quad < F::GROUP / 4; quad++)
+                        dot = __dp4a(group.codes(quad), x.quads[index * F::GROUP / 4 + quad], dot);
                     const float value = F::HEAD == 4 ? group.step * dot + group.offset * sum : group.step * dot;
                     sums[t] += value * x.scales[index * F::GROUP / 32];
                 }

@@ -66,7 +66,8 @@ KERNEL(stage, 1024) {
     const Int start = (Int)blockIdx.x * padded(a.width);
     int bits = 0;
     EACH(i, a.width) bits = max(bits, magnitude(a.x[start + i]));
-    const float peak = across_warps(warp_peak(bits), [](float p, float q) { return magnitude(p) > magnitude(q) ? p : q; });
+    const float peak =
+        across_warps(warp_peak(bits), [](float p, float q) { return magnitude(p) > magnitude(q) ? p : q; });
     const float scale = a.half ? __int_as_float(max(__float_as_int(peak) & 0x7f800000, 20 << 23)) / 16384 : 1.f;
     const float inverse = 1 / scale;
     if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
@@ -97,7 +98,8 @@ KERNEL(finish, 256) {
     const Int i = blockIdx.y * blockDim.x + threadIdx.x, place = (Int)blockIdx.x * padded(a.width) + a.first + i;
     if (i >= a.rows) return;
     const float y = a.sums[blockIdx.x * a.rows + i] * a.scales[blockIdx.x] + (a.bias ? a.bias[a.first + i] : 0.f);
-    a.out[place] = soft_cap(a.gate ? a.out[place] * y : activate(y, a.activation), a.cap) + (a.residual ? a.residual[place] : 0.f);
+    a.out[place] =
+        soft_cap(a.gate ? a.out[place] * y : activate(y, a.activation), a.cap) + (a.residual ? a.residual[place] : 0.f);
 }
 
 struct route_arguments {
@@ -142,7 +144,8 @@ KERNEL(mix_experts, 256) {
     const Int stride = padded(a.width);
     EACH(i, a.width) {
         float total = 0;
-        for (Int slot = blockIdx.x * a.used; slot < (blockIdx.x + 1) * a.used; slot++) total += a.weights[slot] * a.x[slot * stride + i];
+        for (Int slot = blockIdx.x * a.used; slot < (blockIdx.x + 1) * a.used; slot++)
+            total += a.weights[slot] * a.x[slot * stride + i];
         a.out[blockIdx.x * stride + i] = total;
     }
 }

@@ -1,22 +1,33 @@
 // Stands in for platform.cuh and for CUDA itself, so that the kernels compile as ordinary C++.
 
-struct Index { unsigned x, y, z; };
+struct Index {
+    unsigned x, y, z;
+};
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern "C" void synchronize(bool whole_block);
 extern "C" unsigned exchange(unsigned mine, int lane);
 
 #define __shared__ static  // blocks run one after another
 #define INLINE inline
-#define KERNEL(name, threads)                                                                \
-    static void name##_body(const name##_arguments& a);                                      \
-    extern "C" { int name##_threads = threads, name##_size = sizeof(name##_arguments); }     \
+#define KERNEL(name, threads)                                                                 \
+    static void name##_body(const name##_arguments& a);                                       \
+    extern "C" {                                                                              \
+    int name##_threads = threads, name##_size = sizeof(name##_arguments);                     \
+    }                                                                                         \
     extern "C" void name##_entry(const void* a) { name##_body(*(const name##_arguments*)a); } \
     static void name##_body(const name##_arguments& a)
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
-template <class To, class From> INLINE To bits_as(From x) { return __builtin_bit_cast(To, x); }
+template <class To, class From>
+INLINE To bits_as(From x) {
+    return __builtin_bit_cast(To, x);
+}
 INLINE int __float_as_int(float x) { return bits_as<int>(x); }
 INLINE float __int_as_float(int x) { return bits_as<float>(x); }
 INLINE float __uint_as_float(unsigned x) { return bits_as<float>(x); }
@@ -41,8 +52,14 @@ INLINE void __syncthreads() { synchronize(true); }
 INLINE void __syncwarp() { synchronize(false); }
 INLINE void __threadfence() {}
 INLINE int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
-template <class T> INLINE T __shfl_sync(unsigned, T x, int lane) { return bits_as<T>(exchange(bits_as<unsigned>(x), lane)); }
-template <class T> INLINE T __shfl_xor_sync(unsigned, T x, int mask) { return __shfl_sync(0, x, threadIdx.x % 32 ^ mask); }
+template <class T>
+INLINE T __shfl_sync(unsigned, T x, int lane) {
+    return bits_as<T>(exchange(bits_as<unsigned>(x), lane));
+}
+template <class T>
+INLINE T __shfl_xor_sync(unsigned, T x, int mask) {
+    return __shfl_sync(0, x, threadIdx.x % 32 ^ mask);
+}
 
 INLINE int __dp4a(int a, int b, int total) {
     for (int shift = 0; shift < 32; shift += 8) total += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -51,6 +68,7 @@ INLINE int __dp4a(int a, int b, int total) {
 
 INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     unsigned result = 0;
-    for (int i = 0; i < 4; i++) result |= (((unsigned long long)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        result |= (((unsigned long long)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
     return result;
 }

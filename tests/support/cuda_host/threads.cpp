@@ -5,13 +5,22 @@
 #include <stdlib.h>
 #include <ucontext.h>
 
-struct Index { unsigned x, y, z; };
+struct Index {
+    unsigned x, y, z;
+};
 Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 constexpr int THREADS = 1024, STACK = 1 << 17;
-struct Barrier { unsigned members, arrived, generation; };
-struct Thread { void* resume[5]; bool created, done; Barrier* barrier; unsigned generation, turn; };
+struct Barrier {
+    unsigned members, arrived, generation;
+};
+struct Thread {
+    void* resume[5];
+    bool created, done;
+    Barrier* barrier;
+    unsigned generation, turn;
+};
 
 Thread threads[THREADS];
 Barrier block, warps[THREADS / 32];
@@ -51,12 +60,14 @@ void serve() {
 
 void run_block() {
     block = {blockDim.x};
-    for (unsigned t = 0; t < blockDim.x; t++) warps[t / 32] = {32}, threads[t].done = false, threads[t].barrier = 0, threads[t].turn = 0;
+    for (unsigned t = 0; t < blockDim.x; t++)
+        warps[t / 32] = {32}, threads[t].done = false, threads[t].barrier = 0, threads[t].turn = 0;
     while (block.members) {
         bool moved = false;
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
             Thread& thread = threads[threadIdx.x];
-            if (!thread.done && (!thread.barrier || thread.barrier->generation != thread.generation)) resume(thread), moved = true;
+            if (!thread.done && (!thread.barrier || thread.barrier->generation != thread.generation))
+                resume(thread), moved = true;
         }
         if (!moved) fputs("deadlock: threads wait at different barriers\n", stderr), abort();
     }
@@ -78,7 +89,8 @@ extern "C" unsigned exchange(unsigned mine, int lane) {
     return mailbox[threadIdx.x / 32 * 32 + lane];
 }
 
-extern "C" void launch(void (*entry)(const void*), const void* packed, unsigned x, unsigned y, unsigned z, unsigned count) {
+extern "C" void launch(void (*entry)(const void*), const void* packed, unsigned x, unsigned y, unsigned z,
+                       unsigned count) {
     kernel = entry, arguments = packed, gridDim = {x, y, z}, blockDim = {count, 1, 1};
     for (blockIdx.z = 0; blockIdx.z < z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++)
