@@ -1,14 +1,13 @@
 """Tokens in, logits out: sequences, their KV cache pages, and steps on a backend."""
 
 import operator
-import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from qcandle import system
 from qcandle.errors import ContextError, NonFiniteError, QcandleError
 from qcandle.kernels.backend import PAGE, Backend, Batch, Page, Span
 from qcandle.kernels.program import Embed, Program
@@ -73,7 +72,7 @@ class Engine:
         self.vocabulary = program.result.width
         self._token_rows = min(op.table.rows for op in tables if op.index == "token")
         self._windows, self._lock, self._closed = program.windows, threading.Lock(), False
-        _ENGINES.add(self)
+        system.renew_lock_after_fork(self, threading.Lock)
 
     def step(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[np.ndarray]:
         """float32 [outputs, vocabulary] for each feed. Any number of tokens is run in batches that the backend holds.
@@ -162,16 +161,3 @@ class Engine:
             pages += [self.backend.new_page(window) for _ in range(needed - len(pages))]
         sequence.shared = min(sequence.shared, first)
         return Span(feed.tokens, start, feed.outputs, sequence.pages)
-
-
-_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def _unlock_after_fork() -> None:
-    """The thread that held a lock does not exist in the child."""
-    for engine in _ENGINES:
-        engine._lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -8,11 +8,15 @@ import os
 import platform
 import subprocess
 import sys
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 HUGE_PAGE = 2 << 20
+_lock_owners: "weakref.WeakKeyDictionary[Any, Callable[[], object]]" = weakref.WeakKeyDictionary()
 
 
 def _read(path: str | Path) -> str:
@@ -20,6 +24,11 @@ def _read(path: str | Path) -> str:
         return Path(path).read_text().strip()
     except OSError:
         return ""
+
+
+def _kilobyte_field(path: str, name: str) -> int:
+    """In bytes; 0 if it is absent."""
+    return sum(int(line.split()[1]) << 10 for line in _read(path).splitlines() if line.startswith(f"{name}:"))
 
 
 def _sysctl(name: str) -> str:
@@ -80,20 +89,21 @@ def default_threads() -> int:
 
 def available_memory() -> int:
     """Bytes that this process can take without swapping or passing its cgroup's limit."""
-    free = [int(line.split()[1]) << 10 for line in _read("/proc/meminfo").splitlines() if "MemAvailable" in line]
+    free = _kilobyte_field("/proc/meminfo", "MemAvailable")
     if not free:
         import psutil
 
         return psutil.virtual_memory().available
     limits = (*_cgroup_values("memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    return min(free + [int(limit) for limit in limits if limit.isdigit()])
+    used = _kilobyte_field("/proc/self/status", "RssAnon")
+    return max(0, min([free, *(int(limit) - used for limit in limits if limit.isdigit())]))
 
 
-def allocate(size: int, huge: bool = True) -> np.ndarray:
+def allocate(size: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that become resident only when touched."""
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)[:size]
-    huge = huge and size >= HUGE_PAGE and sys.platform == "linux"
+    huge = size >= HUGE_PAGE and sys.platform == "linux"
     memory = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     array = np.frombuffer(memory, np.uint8)
     start = -array.ctypes.data % HUGE_PAGE if huge else 0
@@ -112,5 +122,22 @@ def release_mapped(mapping: mmap.mmap, start: int, stop: int) -> None:
 
 def yield_function() -> int:
     """The address of the C function that hands the processor to another thread."""
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def renew_lock_after_fork(owner: object, make: Callable[[], object]) -> None:
+    """In a forked child `owner._lock` becomes `make()`, since the thread that held it does not exist there."""
+    _lock_owners[owner] = make
+
+
+def _renew_locks() -> None:
+    for owner, make in _lock_owners.items():
+        owner._lock = make()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_locks)

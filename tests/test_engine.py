@@ -1,6 +1,7 @@
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from qcandle import QcandleError, system
 from qcandle.devices import create_engine
 from qcandle.engine import Feed, Sequence
+from qcandle.kernels import cpu
 from qcandle.kernels.graph import Graph
 from qcandle.kernels.program import Dense
 from qcandle.quant.formats import Q8_0
@@ -84,6 +86,23 @@ def test_a_window_holds_little_and_rolling_back_stays_right(engine, whole):
 def test_bad_tokens(engine, tokens, message):
     with pytest.raises(QcandleError, match=message):
         engine.logits(tokens)
+
+
+def test_pages_that_leave_a_window_give_their_memory_back(monkeypatch):
+    monkeypatch.setattr(cpu, "_ARENA", 2 * 64 * 2 * 64 * 2)  # two pages
+    engine, sequence = create_engine(PROGRAM, 700, device="cpu"), Sequence()
+    last(engine, sequence, 1)
+    memory = weakref.ref(sequence.pages[90][0].memory.base)
+    last(engine, sequence, 400)
+    assert memory() is None
+
+
+def test_a_cache_that_outgrows_free_memory_is_refused_and_loses_nothing(whole, monkeypatch):
+    engine, sequence = create_engine(PROGRAM, 700, device="cpu"), Sequence()
+    with monkeypatch.context() as patch, pytest.raises(QcandleError, match=r"needs [\d.]+ MB .* only 2 kB"):
+        patch.setattr(system, "available_memory", lambda: 2000)
+        last(engine, sequence, 5)
+    assert np.array_equal(last(engine, sequence, 5), whole[4])
 
 
 def test_no_tokens_give_no_logits(engine):

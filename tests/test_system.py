@@ -34,5 +34,5 @@ def test_free_memory_respects_the_cgroup(monkeypatch):
     files = {"/proc/meminfo": "MemAvailable:   8000 kB", "/sys/fs/cgroup/memory.max": "max"}
     monkeypatch.setattr(system, "_read", lambda path: files.get(str(path), ""))
     assert system.available_memory() == 8000 * 1024
-    files["/sys/fs/cgroup/memory.max"] = "5000"
-    assert system.available_memory() == 5000
+    files |= {"/sys/fs/cgroup/memory.max": "5000", "/proc/self/status": "RssAnon:   1 kB"}
+    assert system.available_memory() == 5000 - 1024

@@ -9,6 +9,7 @@ from qcandle import report
 from qcandle.cli import options, texts
 from qcandle.cli.listing import table
 from qcandle.errors import QcandleError
+from qcandle.kernels.backend import CacheType
 
 if TYPE_CHECKING:
     from qcandle.loaders.model_file import ModelFile
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         engines = []
         where = {"device": args.device, "threads": args.threads, "gpu_layers": args.gpu_layers}
         for file in files:
-            kv_type = args.kv_type if file is files[0] else "f16"
+            kv_type: CacheType = args.kv_type if file is files[0] else "f16"
             engines.append(create_engine(*models.build(file, length), kv_type=kv_type, **where))
             stack.callback(engines[-1].close)
         advance = stack.enter_context(report.progress("Scoring", count))

@@ -4,9 +4,7 @@ The scheduler has no thread. Whoever waits for a job runs the steps, and those a
 """
 
 import contextlib
-import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -32,7 +30,7 @@ class Scheduler:
         token_bytes = max(1, sum(4 * op.k.width for op in engine.program.attentions))
         self._prefixes = PrefixCache(slots, system.available_memory() // 4 // token_bytes)
         self._lock = threading.RLock()
-        _SCHEDULERS.add(self)
+        system.renew_lock_after_fork(self, threading.RLock)
 
     def submit(self, job: Job) -> None:
         self.waiting.append(job)
@@ -120,15 +118,3 @@ class Scheduler:
                 self.waiting.remove(job)
             self._swept = len(self.waiting)
         self._swept = min(self._swept, len(self.waiting))
-
-
-_SCHEDULERS: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
-
-
-def _unlock_after_fork() -> None:
-    for scheduler in _SCHEDULERS:
-        scheduler._lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)

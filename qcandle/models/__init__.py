@@ -24,6 +24,8 @@ ARCHITECTURES = {
 
 def build(file: ModelFile, context: int | None = None) -> tuple[Program, int]:
     """The validated program, and the context in force."""
+    if not file.tensors:
+        raise QcandleError(f"{file.name} has no weights. If it holds a vocabulary, pass it to --tokenizer.")
     architecture, settings = _identify(file)
     hp = Hyperparameters.read(settings)
     divisors = [Weight(name, "", (hp.rotated // 2,), optional=True) for name in rope.TENSORS if architecture.rope]

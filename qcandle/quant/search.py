@@ -81,8 +81,8 @@ class Search:
         levels = sorted(set(self.format.table))
         name = self.format.table.index if as_code else float
         result = self.k.zeros() + name(levels[0])
-        for below, level in pairwise(levels):
-            result = (scaled > (below + level) / 2).where(name(level), result)
+        for below, above in pairwise(levels):
+            result = (scaled > (below + above) / 2).where(name(above), result)
         return result
 
     def measure(self, group: Value, step: Value, offset: Value) -> Sums:
@@ -94,7 +94,8 @@ class Search:
             level = self.nearest(x * inverse)
             residual = k.fma(level, -step, x)
             wq, wr = weight * level, weight * residual
-            terms = (weight, 1.0), (wq, 1.0), (wq, level), (wr, 1.0), (wq, residual), (wr, residual)
+            one = k.zeros() + 1.0
+            terms = (weight, one), (wq, one), (wq, level), (wr, one), (wq, residual), (wr, residual)
             for total, (a, b) in zip(totals, terms, strict=True):
                 total.value = k.fma(a, b, total.value)
         return Sums(*(total.value for total in totals))
@@ -181,7 +182,7 @@ class Search:
             k.store(self.slot("scale", group), scale)
             k.store(self.slot("min", group), minimum)
             # In the block's own fit, `d` multiplies scale * level, and `-m` multiplies the group's min.
-            factors = minimum * minimum, minimum * scale, scale * scale, minimum, scale, 1.0
+            factors = minimum * minimum, minimum * scale, scale * scale, minimum, scale, k.zeros() + 1.0
             for total, term, factor in zip(totals, self.measure(group, d * scale, -m * minimum), factors, strict=True):
                 total.value = k.fma(term, factor, total.value)
         _, fitted_d, offset = self.corrected(Sums(*(total.value for total in totals)), d, -m)

@@ -224,3 +224,10 @@ def test_tensor_shapes_of_llama_3_8b():
         edited(tiny_model(), sizes | {"attention.head_count": 32, "attention.head_count_kv": 8}).metadata
     )
     assert sum(map(math.prod, shapes.values())) == 8_030_261_248
+
+
+def test_a_vocabulary_is_not_a_model():
+    file = tiny.tiny_model()
+    file.tensors.clear()
+    with pytest.raises(QcandleError, match="no weights"):
+        models.build(file)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle import system
+from qcandle import report, system
+from qcandle.errors import QcandleError
 from qcandle.jit import isa
 from qcandle.kernels.backend import Batch, CacheType
 from qcandle.kernels.cpu.lowering import Lowering
@@ -14,7 +15,9 @@ from qcandle.kernels.cpu.pool import Pool
 from qcandle.kernels.cpu.tables import AttentionTables
 from qcandle.kernels.program import Op, Program
 
-_ARENA = 8 << 20  # small pages are cut from runs of this size, to sit in huge pages
+_ARENA = 8 << 20
+"""Small cache pages are cut from runs of this size, to sit in huge pages. A run is freed with the last of its pages,
+so each window has its own."""
 
 
 class Page(NamedTuple):
@@ -36,31 +39,35 @@ class CpuBackend:
         )
         self._pool = Pool(self.isa, self.threads, self._plan.steps, self._plan.scratch)
         self._stop = weakref.finalize(self, self._pool.close)
-        self._arena = np.empty(0, np.uint8)
-        self._source, self._result = (
-            value and self._plan.buffer(value)[:, : value.width] for value in (program.source, program.result)
-        )
+        self._arenas = dict.fromkeys(program.windows, np.empty(0, np.uint8))
         kv_heads = min((op.k.width // op.head_size for op in program.attentions), default=1)
         self._enough_items = -(-4 * self.threads // kv_heads) if self.threads > 1 else 0
 
     def new_page(self, window: int | None, copy: Page | None = None) -> Page:
         size = self._plan.page_bytes[window]
-        if len(self._arena) < size:
-            self._arena = system.allocate(size * max(1, _ARENA // size))
-        memory, self._arena = self._arena[:size], self._arena[size:]
+        if len(arena := self._arenas[window]) < size:
+            needed = size * max(1, _ARENA // size)
+            if needed > (free := system.available_memory()):
+                raise QcandleError(
+                    f"The KV cache needs {report.size(needed)} more but only {report.size(free)} of memory is free. "
+                    "Close other programs, lower --context, or use --kv-type q8_0."
+                )
+            arena = system.allocate(needed)
+        memory, self._arenas[window] = arena[:size], arena[size:]
         if copy:
             memory[:] = copy.memory
         return Page(memory, memory.ctypes.data)
 
     def run(self, batch: Batch) -> np.ndarray:
         plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows))
+        source, result = self._program.source, self._program.result
         for name, values in (("token", batch.tokens), ("position", batch.positions), ("output", batch.output_rows)):
             plan.indices[name][: len(values)] = values
         plan.extents[:, 2] = sizes
         for rope, angles in plan.angles.items():
             angles[: sizes[0]] = rope.table(plan.indices["position"][: sizes[0]])
-        if self._source is not None:
-            self._source[: sizes[0]] = batch.source
+        if source:
+            plan.buffer(source)[: sizes[0], : source.width] = batch.source
         counts = [
             count.fill(batch, self._enough_items) if isinstance(count, AttentionTables) else count(*sizes)
             for count in plan.counts.values()
@@ -70,8 +77,8 @@ class CpuBackend:
         else:
             for index, (op, step) in enumerate(zip(plan.owners, plan.steps, strict=True)):
                 self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(counts, index)
-        return self._result[: sizes[self._program.result.selected]].copy()
+        return plan.buffer(result)[: sizes[result.selected], : result.width].copy()
 
     def close(self) -> None:
         self._stop()
-        del self._plan, self._pool, self._arena, self._source, self._result
+        del self._plan, self._pool, self._arenas

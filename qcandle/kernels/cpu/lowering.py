@@ -98,7 +98,7 @@ class Lowering:
         self._step(
             "embed",
             kernel,
-            self._per_row(*op.outs),
+            self._per_row(op.outs[0]),
             table=table.data,
             panel_bytes=table.panel_bytes,
             rows=self.indices[op.index],
@@ -115,7 +115,7 @@ class Lowering:
 
     def _select(self, op: ops.Select) -> None:
         kernel = rows.select(self._isa, op.x.width)
-        self._step("select", kernel, self._per_row(*op.outs), x=op.x, rows=self.indices["output"], out=op.outs[0])
+        self._step("select", kernel, self._per_row(op.outs[0]), x=op.x, rows=self.indices["output"], out=op.outs[0])
 
     def _encode(
         self, x: np.ndarray, tensors: tuple[Tensor, ...], count: int, order: np.ndarray | None = None,
