@@ -1,6 +1,6 @@
 """Calibrated files against llama-quantize with an importance matrix: KL divergence from the float model.
 
-python bench/quality.py FOLDER 135M Q4_0 Q4_K_M size [--chunks 12]    makes and scores files, and keeps them in FOLDER
+python bench/quality.py FOLDER 135M Q4_0 Q4_K_M size [--chunks 8]     makes and scores files, and keeps them in FOLDER
 python bench/quality.py FOLDER [--chart docs/quality.svg]             reports all that FOLDER holds
 
 `size` stands for --target-size at the size of the peer's Q4_K_M. Needs LLAMA_CPP_DIR, with its tools in build/bin, and
@@ -149,17 +149,8 @@ def report(rows: list[dict]) -> None:
             for key in ("perplexity", "reference_perplexity")
         )
         theirs = f"{statistics.geometric_mean(row['llama'].values()):.3f}" if "llama" in row else ""
-        print(
-            "",
-            row["model"],
-            f"{row['maker']} {row['case']}",
-            f"{row['bytes'] / 1e6:.1f}",
-            *cells,
-            f"{ours:.3f}",
-            theirs,
-            "",
-            sep=" | ",
-        )
+        cells = [row["model"], f"{row['maker']} {row['case']}", f"{row['bytes'] / 1e6:.1f}", *cells]
+        print("|", " | ".join([*cells, f"{ours:.3f}", theirs]), "|")
         notes.append(f"{name}: {row['score']['prose']['tokens']} tokens of each kind; float perplexity {original:.3f}")
         if "time" in row:
             notes.append(f"{name}: made in {row['time']}")
@@ -198,7 +189,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("model", nargs="?", choices=("135M", "360M", "1.7B"))
     parser.add_argument("cases", nargs="*", default=["Q4_0"])
-    parser.add_argument("--chunks", type=int, default=12, help="of each kind of text")
+    parser.add_argument("--chunks", type=int, default=8, help="of each kind of text")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("-t", "--threads", type=int, default=system.default_threads())
     args = parser.parse_args()

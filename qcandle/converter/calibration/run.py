@@ -87,7 +87,7 @@ class Calibration:
         least, most = (rest + sum(budget.size(tensors[n], f[end]) for n, f in choices.items()) for end in (0, -1))
         if total < least:
             raise QcandleError(
-                f"{self._file.name} cannot be that small: it takes at least {least:,} bytes, which is "
+                f"The model cannot be that small: it takes at least {least:,} bytes, which is "
                 f"{np.ceil(800 * (least - headers) / weights) / 100:.2f} bits per weight. Allow more."
             )
         if total >= most:
