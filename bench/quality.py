@@ -177,9 +177,11 @@ def chart(rows: list[dict], path: Path) -> None:
             for x, y, row in points:
                 if row["maker"] == "peer":
                     panel.annotate(row["case"], (x, y), xytext=(4, 5), textcoords="offset points")
-        panel.margins(0.25)
+        sizes = [row["bytes"] / 1e6 for row in rows if row["model"] == name]
+        panel.margins(y=0.25)
+        panel.set_xlim(0.95 * min(sizes), 1.08 * max(sizes))
         panel.set(title=f"SmolLM2-{name}", xlabel="File size, MB", ylim=(0, None))
-    panels[0, 0].set_ylabel("Mean KL divergence from the float model")
+    panels[0, 0].set_ylabel("Mean KL divergence")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
