@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCANDLE_CACHE", os.environ.get("QCANDLE_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_configure():
+    """A run that was started in the background ignores Ctrl-C, and the programs that it tests would inherit that."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -44,6 +44,7 @@ def _emulating(call):
 def instruction_set(request, monkeypatch):
     if request.param is STAND_IN:
         monkeypatch.setattr(isa, "current", lambda: STAND_IN)
+        monkeypatch.setattr(isa.Machine, "pin", lambda k, x: x)  # no register here holds 16 lanes
         monkeypatch.setattr(isa.Machine, "call", _emulating(isa.Machine.call))
     else:
         monkeypatch.setenv("QCANDLE_ISA", request.param.name)
