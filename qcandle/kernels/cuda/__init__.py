@@ -8,11 +8,12 @@ from qcandle.kernels.backend import PAGE, Batch, CacheType
 from qcandle.kernels.cuda.device import Buffer, Device
 from qcandle.kernels.cuda.lowering import FUSED_TOKENS, SCRATCH, SCRATCH_ROWS, Lowering
 from qcandle.kernels.cuda.matrix import Matrix
-from qcandle.kernels.cuda.workspace import Shape, Workspace, layer_page_bytes, padded
+from qcandle.kernels.cuda.workspace import TABLE_ENTRIES, Shape, Workspace, layer_page_bytes, padded
 from qcandle.kernels.program import Experts, Program
 
 MAX_TOKENS = 512
 _KEPT_SHAPES = 64
+_SMALL_BUFFERS = 16 << 20  # norms, biases and partial results
 
 
 def memory_needed(program: Program, positions: int, cache_type: CacheType) -> int:
@@ -22,12 +23,8 @@ def memory_needed(program: Program, positions: int, cache_type: CacheType) -> in
     widths += [SCRATCH_ROWS, *(2 * columns for columns in {matrix.columns for matrix in program.matrices})]
     pages = (-(-min(positions, (op.window or positions) + MAX_TOKENS) // PAGE) for op in program.attentions)
     cache = sum(count * layer_page_bytes(op, cache_type) for count, op in zip(pages, program.attentions, strict=True))
-    return (
-        sum(Matrix(tensor).nbytes for tensor in program.matrices)
-        + cache
-        + SCRATCH
-        + 4 * MAX_TOKENS * sum(map(padded, widths))
-    )
+    buffers = SCRATCH + 8 * TABLE_ENTRIES + _SMALL_BUFFERS + 4 * MAX_TOKENS * sum(map(padded, widths))
+    return sum(Matrix(tensor).nbytes for tensor in program.matrices) + cache + buffers
 
 
 class CudaBackend:
