@@ -6,11 +6,10 @@ python bench/compare.py smol.gguf -p 0 -d 4096
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 from statistics import median
 
+import child
 import peer
 
 from qcandle import system
@@ -18,20 +17,14 @@ from qcandle.jit import isa
 from qcandle.kernels.cpu import ceilings
 
 
-def _json(*command: object) -> list[dict]:
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{command[0]} failed:\n{result.stderr}")
-    return json.loads(result.stdout)
-
-
 def ours(flags: list) -> dict:
-    return _json(sys.executable, "-m", "qcandle", "bench", *flags, "--device", "cpu", "--json")[0]
+    return json.loads(child.qcandle("bench", *flags, "--device", "cpu", "--json").output)[0]
 
 
 def theirs(flags: list, flash: str) -> float:
     avx2 = isa.current().name == "avx2" and isa.available()[0].name != "avx2"
-    return _json(peer.tool("llama-bench", avx2), "-m", *flags, "-fa", flash, "-o", "json")[0]["avg_ts"]
+    result = child.run(peer.tool("llama-bench", avx2), "-m", *flags, "-fa", flash, "-o", "json")
+    return json.loads(result.output)[0]["avg_ts"]
 
 
 def compare(model: str, test: str, args: argparse.Namespace) -> str:

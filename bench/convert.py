@@ -1,4 +1,4 @@
-"""Conversion time against llama-quantize, and the converter's peak memory. LLAMA_CPP_DIR holds build/bin.
+"""Conversion time against llama-quantize, and the converter's peak memory.
 
 python bench/convert.py time MODEL-BF16.gguf [-q Q4_K_M] [-t THREADS] [-r RUNS]
 python bench/convert.py memory SOURCE...     any sources that `qcandle convert` takes
@@ -7,41 +7,28 @@ python bench/convert.py layers               generated checkpoints of 24 and 240
 
 import argparse
 import json
-import os
 import statistics
 import struct
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+import child
+import peer
 
 from qcandle import report, system
 
 
-def measure(*command: object) -> tuple[float, int]:
-    """Wall-clock seconds and peak resident bytes, mapped file pages included."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            log.seek(0)
-            sys.exit(log.read().decode(errors="replace")[-2000:])
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def ours(source: object, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
+    """Seconds and peak bytes."""
     (folder / "ours.gguf").unlink(missing_ok=True)
-    command = Path(sys.executable).with_name("qcandle"), "convert", source, "-o", folder / "ours.gguf"
-    return measure(*command, "-q", args.quant, "-t", args.threads)
+    result = child.qcandle("convert", source, "-o", folder / "ours.gguf", "-q", args.quant, "-t", args.threads)
+    return result.seconds, result.peak_bytes
 
 
-def peer(source: object, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
+def theirs(source: object, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
     (folder / "peer.gguf").unlink(missing_ok=True)
-    program = Path(os.environ["LLAMA_CPP_DIR"], "build/bin/llama-quantize")
-    return measure(program, source, folder / "peer.gguf", args.quant, args.threads)
+    result = child.run(peer.tool("llama-quantize"), source, folder / "peer.gguf", args.quant, args.threads)
+    return result.seconds, result.peak_bytes
 
 
 def generate(folder: Path, layers: int, width: int = 512, hidden: int = 1536, vocabulary: int = 32768) -> Path:
@@ -90,7 +77,7 @@ def main() -> None:
                 with open(source, "rb") as file:  # both read it from the page cache
                     while file.read(1 << 20):
                         pass
-                runs = [(*ours(source, args, folder), *peer(source, args, folder)) for _ in range(args.runs)]
+                runs = [(*ours(source, args, folder), *theirs(source, args, folder)) for _ in range(args.runs)]
                 seconds, peak, peer_seconds, peer_peak = map(statistics.median, zip(*runs, strict=True))
                 times = f"{seconds:.1f} s | {peer_seconds:.1f} s | {seconds / peer_seconds:.2f}"
                 print(f"| {Path(source).name} | {times} | {report.size(peak)} and {report.size(peer_peak)} |")

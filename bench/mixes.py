@@ -1,4 +1,4 @@
-"""Each mix against llama-quantize's. Needs llama-cpp-python, and LLAMA_CPP_DIR with its tools in build/bin.
+"""Each mix against llama-quantize's. Needs llama-cpp-python.
 
 python bench/mixes.py MODEL-BF16.gguf TEXT [MIX...] [--chunks 8]
 
@@ -9,13 +9,13 @@ Engines: both run llama.cpp's file, against its own dequantized weights. Only th
 
 import argparse
 import logging
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import child
 import numpy as np
+import peer
 
 import qcandle
 from qcandle import models
@@ -39,8 +39,8 @@ def logits(path: Path, chunks: np.ndarray, device: str) -> list[np.ndarray]:
     return results
 
 
-def compared(actual: float, peer: float) -> str:
-    return f"{actual:.3g} | {peer:.3g} | {actual / peer:.3f}"
+def compared(actual: float, other: float) -> str:
+    return f"{actual:.3g} | {other:.3g} | {actual / other:.3f}"
 
 
 def divergence(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
@@ -64,12 +64,11 @@ def main() -> None:
         ours, theirs = Path(folder, "ours.gguf"), Path(folder, "theirs.gguf")
         for mix in args.mixes:
             qcandle.convert(args.model, ours, mix, overwrite=True)
-            program = Path(os.environ["LLAMA_CPP_DIR"], "build/bin/llama-quantize")
-            subprocess.run([program, args.model, theirs, mix], check=True, capture_output=True)
+            child.run(peer.tool("llama-quantize"), args.model, theirs, mix)
             our_file = divergence(exact, logits(ours, chunks, "llama.cpp"))
-            peer, dequantized = logits(theirs, chunks, "llama.cpp"), logits(theirs, few, "numpy")
-            files = compared(our_file, divergence(exact, peer))
-            engines = compared(divergence(dequantized, logits(theirs, few, "cpu")), divergence(dequantized, peer))
+            actual, dequantized = logits(theirs, chunks, "llama.cpp"), logits(theirs, few, "numpy")
+            files = compared(our_file, divergence(exact, actual))
+            engines = compared(divergence(dequantized, logits(theirs, few, "cpu")), divergence(dequantized, actual))
             print(f"| {mix} | {ours.stat().st_size / theirs.stat().st_size:.4f} | {files} | {engines} |", flush=True)
 
 

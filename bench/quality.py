@@ -3,24 +3,22 @@
 python bench/quality.py FOLDER 135M Q4_0 Q4_K_M size [--chunks 8]     makes and scores files, and keeps them in FOLDER
 python bench/quality.py FOLDER [--chart docs/quality.svg]             reports all that FOLDER holds
 
-`size` stands for --target-size at the size of the peer's Q4_K_M. Needs LLAMA_CPP_DIR, with its tools in build/bin, and
-QCANDLE_TEST_DATA; the chart needs matplotlib. Whatever is already in FOLDER is not made again.
+`size` stands for --target-size at the size of the peer's Q4_K_M. Needs QCANDLE_TEST_DATA; the chart needs matplotlib.
+Whatever is already in FOLDER is not made again.
 """
 
 import argparse
 import contextlib
 import json
-import os
 import re
 import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+import child
 import numpy as np
+import peer
 from quality_texts import KINDS, texts
 
 import qcandle
@@ -28,16 +26,6 @@ from qcandle import models, perplexity, system
 from qcandle.devices import create_engine
 from qcandle.loaders.gguf import read_gguf
 from qcandle.text import chunks
-
-
-def run(log: Path, *command: object) -> dict[str, float]:
-    with log.open("w") as output:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(list(map(str, command)), stdout=output, stderr=output).pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed: see {log}")
-    seconds = {"seconds": time.perf_counter() - start, "cpu_seconds": usage.ru_utime + usage.ru_stime}
-    return seconds | {"peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
 
 
 def remembered(path: Path, make: Callable[[], dict]) -> dict:
@@ -49,7 +37,7 @@ def remembered(path: Path, make: Callable[[], dict]) -> dict:
 class Bench:
     def __init__(self, folder: Path, model: str, count: int, threads: int) -> None:
         self.folder, self.model, self.count, self.threads = folder, model, count, threads
-        self.tools, self.source = Path(os.environ["LLAMA_CPP_DIR"], "build/bin"), self.path("BF16.gguf")
+        self.source = self.path("BF16.gguf")
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts().items():
             if not (folder / f"{name}.txt").exists():
@@ -61,26 +49,31 @@ class Bench:
         return self.folder / f"{self.model}-{name}"
 
     def llama_cpp(self, tool: str, model: Path, text: str, *options: object) -> str:
-        log, common = self.path(f"{tool}-{os.getpid()}.log"), ("-c", 512, "-b", 512, "-t", self.threads)
-        run(log, self.tools / tool, "-m", model, "-f", self.folder / f"{text}.txt", *common, *options)
-        return log.read_text(errors="replace")
+        common = "-c", 512, "-b", 512, "-t", self.threads
+        result = child.run(peer.tool(tool), "-m", model, "-f", self.folder / f"{text}.txt", *common, *options)
+        return result.output + result.log
 
-    def peer(self, mix: str) -> Path:
+    def theirs(self, mix: str) -> Path:
         imatrix, path, partial = self.path("imatrix.gguf"), self.path(f"peer-{mix}.gguf"), self.path("partial.gguf")
         if not imatrix.exists():
             self.llama_cpp("llama-imatrix", self.source, "mixed", "--no-ppl", "-o", partial)
             partial.rename(imatrix)
         if not path.exists():
-            command = self.tools / "llama-quantize", "--imatrix", imatrix, self.source, partial, mix, self.threads
-            run(path.with_suffix(".log"), *command)
+            child.run(peer.tool("llama-quantize"), "--imatrix", imatrix, self.source, partial, mix, self.threads)
             partial.rename(path)
         return path
 
     def ours(self, case: str) -> Path:
         path = self.path(f"ours-{case}.gguf")
-        goal = ("--target-size", self.peer("Q4_K_M").stat().st_size) if case == "size" else ("-q", case, "--calibrate")
-        command = sys.executable, "-m", "qcandle", "convert", self.source, "-o", path, *goal, "-t", self.threads
-        remembered(path.with_suffix(".time.json"), lambda: run(path.with_suffix(".log"), *command))
+        goal = (
+            ("--target-size", self.theirs("Q4_K_M").stat().st_size) if case == "size" else ("-q", case, "--calibrate")
+        )
+
+        def convert() -> dict:
+            result = child.qcandle("convert", self.source, "-o", path, *goal, "-t", self.threads)
+            return {name: getattr(result, name) for name in ("seconds", "cpu_seconds", "peak_bytes")}
+
+        remembered(path.with_suffix(".time.json"), convert)
         return path
 
     def logits(self, path: Path, kind: str) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -139,10 +132,10 @@ def report(rows: list[dict]) -> None:
     peers, notes = {(row["model"], row["case"]): row for row in rows if row["maker"] == "peer"}, []
     for row in rows:
         cells, name = [f"{value:.4f}" for value in row["kl"]], f"{row['model']} {row['maker']} {row['case']}"
-        if row["maker"] == "ours" and (peer := peers.get((row["model"], row["case"].replace("size", "Q4_K_M")))):
-            cells = [f"{cell} ({a / b:.2f})" for cell, a, b in zip(cells, row["kl"], peer["kl"], strict=True)]
+        if row["maker"] == "ours" and (other := peers.get((row["model"], row["case"].replace("size", "Q4_K_M")))):
+            cells = [f"{cell} ({a / b:.2f})" for cell, a, b in zip(cells, row["kl"], other["kl"], strict=True)]
             notes.append(
-                f"{name}: {'the same types as' if row['types'] == peer['types'] else 'other types than'} the peer"
+                f"{name}: {'the same types as' if row['types'] == other['types'] else 'other types than'} the peer"
             )
         ours, original = (
             statistics.geometric_mean(row["score"][kind][key] for kind in KINDS)
@@ -198,7 +191,7 @@ def main() -> None:
     if args.model:
         bench = Bench(args.folder, args.model, args.chunks, args.threads)
         for case in args.cases:
-            bench.measure(bench.peer(case.replace("size", "Q4_K_M")))
+            bench.measure(bench.theirs(case.replace("size", "Q4_K_M")))
             bench.measure(bench.ours(case))
     report(results(args.folder))
     if args.chart:
