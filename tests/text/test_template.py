@@ -140,6 +140,8 @@ def test_a_template_that_tests_for_no_content_gets_none(metadata):
     call = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "not JSON"}}]}]
     source = "{% if messages[0]['content'] is none %}{{ messages[0].tool_calls[0].function.arguments }}{% endif %}"
     assert own(metadata, source).render(call) == "not JSON"
+    source = "{% if messages[0].reasoning_content is not none %}{{ messages[0].content | tojson }}{% endif %}"
+    assert own(metadata, source).render(call) == '""'
 
 
 @pytest.mark.parametrize(
