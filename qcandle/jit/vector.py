@@ -264,8 +264,10 @@ class Code:
     def store(self, address: Value, value: Operand) -> None:
         self.lines.append(f"store {self.unify(value)[0]}, {self._pointer(address)}, align 1")
 
-    def prefetch(self, address: Value) -> None:
-        self.call("llvm.prefetch.p0", None, self._pointer(address), *(self.constant(I32, n) for n in (0, 3, 1)))
+    def prefetch(self, address: Value, level: int = 1) -> None:
+        """Into the cache of that level."""
+        settings = (self.constant(I32, n) for n in (0, 4 - level, 1))
+        self.call("llvm.prefetch.p0", None, self._pointer(address), *settings)
 
     def load_atomic(self, address: Value) -> Value:
         return self.emit(I64, f"load atomic i64, {self._pointer(address)} acquire, align 8")

@@ -96,7 +96,7 @@ class Tile:
         factor = functools.cache(lambda row: k.load(factors[row], F32).spread(k.lanes))
         operand = functools.cache(lambda column: heads.load(k, cached + column * heads.item, lambda: scale(column)))
         for line in range(0, (max(totals)[1] + k.lanes) * heads.item, 64):
-            k.prefetch(cached + ahead + line)
+            k.prefetch(cached + ahead + line, k.isa.stream_level)
         for (row, column), total in totals.items():
             total.value = k.fma(operand(column), factor(row), total.value)
 

@@ -95,6 +95,9 @@ def append(
         with k.loop(start, tokens.min(start + TOKEN_RUN)) as token:
             table, (page, slot) = angles + token * (8 * pairs), k.load_row(places, token, 2)
             page += layer + head * heads.bytes
+            k.prefetch(heads.value(page, 0, slot))
+            with k.when(token.equals(start) | (slot % TOKEN_RUN).equals(0)), k.loop(0, heads.size) as dimension:
+                k.prefetch(heads.key(page, dimension, slot))  # or each of the stores below would wait for memory
             with k.loop(0, heads.group) as member:
                 source = (
                     q

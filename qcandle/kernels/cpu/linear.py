@@ -63,7 +63,7 @@ def linear(
                 with k.loop(0, size, 4 * STRIP) as offset:
                     k.store(sums[part] + offset, bias)
                 k.call_address(
-                    tokens.equals(1).where(factor.one, (tokens <= product.FEW).where(factor.few, factor.many)),
+                    tokens.equals(1).where(factor.one, (tokens <= product.few(k.isa)).where(factor.few, factor.many)),
                     factor.weights + (expert * strips + strip) * factor.strip_bytes, factor.panel_bytes,
                     factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes,
                     tokens, sums[part], scratch, 0,

@@ -20,7 +20,7 @@ from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value
 
 _NEXT, _DONE, _TOTAL, _BASE = 0, 128, 256, 264  # byte offsets of the counters; they only grow, across runs too
-_SPINS, _IDLE_YIELDS = 256, 2000  # an idle worker goes to sleep after a few milliseconds
+_SPINS, _IDLE_YIELDS = 256, 8000  # an idle worker goes to sleep after a few milliseconds
 
 
 class Entry(NamedTuple):

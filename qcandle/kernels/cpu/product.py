@@ -6,19 +6,22 @@ from typing import Literal
 
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
-from qcandle.jit.vector import Cell, Value
+from qcandle.jit.vector import I64, Cell, Value
 from qcandle.kernels.cpu.panels import Panel
 from qcandle.kernels.cpu.tile import Operands, Sums, Tile, crowded
 from qcandle.kernels.layout import SLAB, STRIP, layout_of
 from qcandle.quant.formats import BlockFormat, FloatFormat
 
 Regime = Literal["one", "few", "many"]
-FEW = 8  # up to this many tokens, weights are unpacked in registers; for more, once into scratch memory
 TOKEN_PADDING = 8  # a tile may read, and sum into scratch, this many tokens past the last
 _STAGED = SLAB * STRIP * 4  # bytes at most
 SCRATCH = _STAGED + 2048
 AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
-_FETCHING_TILES = 4
+
+
+def few(isa: Isa) -> int:
+    """Up to this many tokens, weights are unpacked in registers; for more, once into scratch memory."""
+    return 16 if isa.lanes == 16 else 8
 
 
 def tile_shape(isa: Isa, regime: Regime, format: FloatFormat | BlockFormat) -> tuple[int, int]:
@@ -47,6 +50,28 @@ def _sums(k: Machine, first: Value, panels: int, tokens: int, floats: bool) -> I
         cell.value = sums[key].value
 
 
+class _Fetcher:
+    """Prefetches each panel's weights at the pace at which they are used, so that memory is never idle."""
+
+    _FRACTION = 16  # bits, since a round may be due a small part of a byte
+
+    def __init__(self, k: Machine, start: Value, panel_bytes: Value, block_bytes: int, visits: Value) -> None:
+        """`visits` tiles go over each block."""
+        self._k, self._start, self._panel_bytes = k, start, panel_bytes
+        self._per_visit = k.constant(I64, block_bytes << self._FRACTION) // visits
+        self._fetched, self._due = k.variable(start), k.variable(0)
+
+    def advance(self, blocks: Value | int, runs: int = 1) -> None:
+        """By one tile's visit to `blocks / runs` blocks."""
+        k = self._k
+        self._due.value += self._per_visit * blocks // runs
+        stop = self._start + (self._due.value >> self._FRACTION)
+        with k.repeat(lambda: self._fetched.value < stop):
+            for panel in range(STRIP // k.lanes):
+                k.prefetch(self._fetched.value + panel * self._panel_bytes, k.isa.stream_level)
+            self._fetched.value += 64
+
+
 @Kernel
 def strip_product(
     k: Machine, format: FloatFormat | BlockFormat, regime: Regime, /,
@@ -54,9 +79,12 @@ def strip_product(
     tokens: Value, sums: Value, scratch: Value,
 ) -> None:  # fmt: skip
     """sums[token][row] += strip . inputs[token]"""
-    operands, (height, width) = Operands(k, format, regime == "many"), tile_shape(k.isa, regime, format)
+    operands, (height, widest) = Operands(k, format, regime == "many"), tile_shape(k.isa, regime, format)
     block_bytes, encoding, panels = k.lanes * layout_of(format).size, operands.encoding, STRIP // k.lanes
     slab_blocks, passes, floats = SLAB // encoding.block, panels // height, isinstance(format, FloatFormat)
+    visits = ((tokens + (widest - 1)) // widest if widest > 1 else k.constant(I64, 1)) * passes
+    lead = (visits > 1).where(slab_blocks * block_bytes, block_bytes if operands.staged else 0) + AHEAD // panels
+    fetcher = _Fetcher(k, weights + lead, panel_bytes, block_bytes, visits)
 
     with k.loop(0, blocks, slab_blocks) as first:
         slab, slab_inputs = weights + first * block_bytes, inputs + first // slab_blocks * slab_bytes
@@ -66,30 +94,36 @@ def strip_product(
             stored = Panel(k, format, slab + panel * panel_bytes + block * block_bytes)
             return stored, scratch + (block * panels + panel) * operands.size
 
-        def prefetch(offset: Value, size: int) -> None:
-            for line in range(0, size, 64):
-                for panel in range(panels):
-                    k.prefetch(slab + panel * panel_bytes + offset + line)
+        def add_tiles(start: Value | int, stop: Value | int, width: int) -> None:
+            with (
+                k.loop(start, stop, width) as token,
+                k.loop(0, passes) as part,
+                _sums(k, sums + (token * STRIP + part * (height * k.lanes)) * 4, height, width, floats) as tile_sums,
+            ):
+                if regime == "many":
+                    fetcher.advance(count)
+                with k.loop(0, count) as block:
+                    tile_inputs = slab_inputs + token * encoding.record
+
+                    def between(run: Value, runs: int) -> None:
+                        if regime != "many":
+                            fetcher.advance(1, runs)
+                        elif k.lanes == 16:  # these tiles are quick enough to wait for the next one's inputs
+                            share = -(-width * encoding.size // runs)
+                            for line in range(0, share, 64):
+                                k.prefetch(tile_inputs + width * encoding.record + (block * runs + run) * share + line)
+
+                    sources = [source(block, part * height + panel) for panel in range(height)]
+                    Tile(operands, sources, tile_inputs + block * encoding.size, tile_sums, scratch + _STAGED).add(
+                        between
+                    )
 
         if operands.staged:
             with k.loop(0, count) as block, k.loop(0, panels) as panel:
                 operands.stage(*source(block, panel))
-        with (
-            k.loop(0, 1 if regime == "one" else tokens, width) as token,
-            k.loop(0, passes) as part,
-            _sums(k, sums + (token * STRIP + part * (height * k.lanes)) * 4, height, width, floats) as tile_sums,
-        ):
-            if regime == "many":  # the first few tiles fetch the next slab between them
-                turn, share = token // width * passes + part, -(-slab_blocks * block_bytes // _FETCHING_TILES)
-                with k.when(turn < _FETCHING_TILES):
-                    prefetch(count * block_bytes + turn * share, share)
-            with k.loop(0, count) as block:
-
-                def between(run: Value, runs: int) -> None:
-                    share = -(-block_bytes // (runs * passes))
-                    lead = AHEAD // panels + (block_bytes if passes > 1 or operands.staged else 0)
-                    prefetch(block * block_bytes + (part * runs + run) * share + lead, 0 if regime == "many" else share)
-
-                sources = [source(block, part * height + panel) for panel in range(height)]
-                block_inputs = slab_inputs + token * encoding.record + block * encoding.size
-                Tile(operands, sources, block_inputs, tile_sums, scratch + _STAGED).add(between)
+        if regime == "few":  # the last tile may be half as wide
+            whole = (tokens + (widest // 2 - 1)) // widest * widest
+            add_tiles(0, whole, widest)
+            add_tiles(whole, tokens, widest // 2)
+        else:
+            add_tiles(0, 1 if regime == "one" else tokens, widest)

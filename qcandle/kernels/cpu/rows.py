@@ -32,6 +32,9 @@ def _normalize(
     def mean(square: bool, shift: Value | None) -> Value:
         totals = [k.variable(k.zeros()) for _ in range(STRIP // k.lanes)]
         with k.loop(0, width, STRIP) as column:
+            for array in (weight, bias) if square else ():  # a decode step has pushed them out of every cache
+                for line in range(0, 4 * STRIP, 64):
+                    k.prefetch(array + column * 4 + line)
             for part, total in enumerate(totals):
                 values = _masked(k, x, column + part * k.lanes, width, shift)
                 total.value = k.fma(values, values, total.value) if square else total.value + values
