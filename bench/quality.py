@@ -13,7 +13,7 @@ import json
 import re
 import statistics
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import child
@@ -190,9 +190,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.model:
         bench = Bench(args.folder, args.model, args.chunks, args.threads)
-        for case in args.cases:
-            bench.measure(bench.theirs(case.replace("size", "Q4_K_M")))
-            bench.measure(bench.ours(case))
+        # All are made first: a child's peak memory counts from this process's, which scoring raises.
+        pairs = [(bench.theirs(case.replace("size", "Q4_K_M")), bench.ours(case)) for case in args.cases]
+        for path in chain(*pairs):
+            bench.measure(path)
     report(results(args.folder))
     if args.chart:
         chart(results(args.folder), args.chart)

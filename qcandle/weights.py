@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from qcandle import system
 from qcandle.errors import QcandleError
-from qcandle.kernels.backend import Batch, Span
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.kernels.program import Dense, Linear, Program, Value
 from qcandle.quant import formats
@@ -50,17 +49,13 @@ class QuantizedWeights:
         inputs = _floats(x, "x")
         if len(self.shape) != 2 or inputs.shape[-1:] != self.shape[1:]:
             raise QcandleError(f"Cannot multiply shape {inputs.shape} by the transpose of shape {self.shape}.")
-        rows, results = inputs.reshape(-1, self.shape[1]), [np.empty((0, self.shape[0]), np.float32)]
         with self._lock:
             if self._backend is None:
                 source = Value(self.shape[1])
                 self._backend = CpuBackend(
                     Program((Linear((Value(self.shape[0]),), source, (Dense(self._tensor),)),), source)
                 )
-            for start in range(0, len(rows), self._backend.max_tokens):
-                part = rows[start : start + self._backend.max_tokens]
-                results.append(self._backend.run(Batch([Span([0] * len(part), 0, 0, {})], part)))
-        return np.concatenate(results).reshape(*inputs.shape[:-1], self.shape[0])
+            return self._backend.apply(inputs.reshape(-1, self.shape[1])).reshape(*inputs.shape[:-1], self.shape[0])
 
 
 def quantize(array: ArrayLike, quant: str) -> QuantizedWeights:

@@ -26,11 +26,13 @@ class Factor:
     most columns left to make up for them.
     """
 
-    def __init__(self, covariance: np.ndarray, group: int) -> None:
-        power = covariance.diagonal().reshape(-1, group)
+    def __init__(self, covariance: np.ndarray, group: int, diagonal: np.ndarray | None = None) -> None:
+        """`diagonal` replaces the covariance's own."""
+        power = (covariance.diagonal() if diagonal is None else diagonal).reshape(-1, group)
         self.groups = np.argsort(power.sum(1), kind="stable")
         self.order = (self.groups[:, None] * group + np.argsort(power[self.groups], kind="stable")).ravel()
         self.lower = lower = covariance.take(self.order, 0).take(self.order, 1)
+        np.fill_diagonal(lower, power.ravel()[self.order])
         self._inverses = []
         for start, stop in _panels(len(lower)):  # numpy's own Cholesky would work in float64, on further copies
             panel = lower[start:, start:stop] - lower[start:, :start] @ lower[start:stop, :start].T

@@ -12,6 +12,7 @@ import numpy as np
 
 from qcandle import report
 from qcandle.converter.calibration.compensation import Factor, compensate
+from qcandle.converter.calibration.covariance import FITTING, Covariance
 from qcandle.converter.calibration.spool import Spool
 from qcandle.converter.calibration.stream import Piece, Stream, cost, named_program
 from qcandle.converter.calibration.workers import Workers
@@ -22,33 +23,12 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import BlockFormat, Format
 from qcandle.quant.tensor import Tensor
 
-# Chosen on SmolLM2-135M, with the tuning texts of bench/quality_texts.py.
-SHRINKAGE, SAMPLING = 0.02, 2.0  # an input's power grows by SHRINKAGE + SAMPLING * columns / tokens of itself,
-DAMPING = 0.05  # and by this much of the median input's
-CORRECTION = 0.75  # the most of the way to its fit that a matrix moves, since the fit is partly to chance
-
 EMBEDDING = "token_embd.weight"
 SLAB = 512  # rows per task
 
 
 Goal = Callable[[np.ndarray, slice], np.ndarray]
 """From some rows of a matrix, and their place in it, to `outputs.T @ inputs` for the outputs that they should give."""
-
-
-class Covariance:
-    """`matrix * scale` is `x.T @ x` with `caution * scale` added to its diagonal, whose mean was made one.
-
-    Correlations that hold in one text fail in another, and more so the fewer tokens there are for each column. The
-    addition weakens them all, and leaves the matrix positive definite whatever `x` is.
-    """
-
-    def __init__(self, x: np.ndarray, workers: Workers) -> None:
-        self.matrix = workers.gram(x)
-        self.scale = float(self.matrix.diagonal().mean(dtype=float)) or 1.0
-        self.matrix /= self.scale
-        power, share = self.matrix.diagonal().copy(), SHRINKAGE + SAMPLING * x.shape[1] / max(len(x), 1)
-        self.caution = share * power + DAMPING * max(float(np.median(power)), 1e-9)
-        np.fill_diagonal(self.matrix, power + self.caution)
 
 
 class _Calibration:
@@ -68,14 +48,15 @@ class _Calibration:
         if isinstance(op, Linear) and pieces[0].name != EMBEDDING:  # a tied one is also a table, and cannot move
             x, goal = self._goal(op, x)
         covariance = Covariance(x, self.workers)
-        factors = {size: Factor(covariance.matrix, size) for size in {self.formats[p.name].group for p in pieces}}
+        sizes, pull = {self.formats[piece.name].group for piece in pieces}, covariance.added(FITTING)
+        factors = {size: self.workers.start(Factor, covariance.matrix, size) for size in sizes}
+        fit = goal and self.workers.start(Factor, covariance.matrix, min(sizes), covariance.power + pull)
 
         def work(piece: Piece, rows: slice) -> None:
             format, values = self.formats[piece.name], piece.floats(rows.start, rows.stop)
-            factor, (_, write) = factors[format.group], self.results[piece.name]
-            if goal:  # least squares, with the caution pulling towards the original weights
-                pull = goal(values, rows) / covariance.scale + values * covariance.caution
-                values += CORRECTION / (1 + piece.columns / (2 * len(x))) * (factor.solve(pull) - values)
+            factor, (_, write) = factors[format.group].result(), self.results[piece.name]
+            if goal and fit:  # least squares, with the caution pulling towards the original weights
+                values = fit.result().solve(goal(values, rows) / covariance.scale + values * pull)
             write(piece.first + rows.start, compensate(values, format, factor))
             piece.release(rows.start, rows.stop)
 

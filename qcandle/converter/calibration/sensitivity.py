@@ -15,6 +15,7 @@ import numpy as np
 from qcandle import models, perplexity, report
 from qcandle.converter.calibration import layers
 from qcandle.converter.calibration.compensation import Factor, compensate
+from qcandle.converter.calibration.covariance import Covariance
 from qcandle.converter.calibration.layers import EMBEDDING
 from qcandle.converter.calibration.stream import Piece, Stream, named_program, observe
 from qcandle.converter.calibration.workers import Workers
@@ -64,7 +65,7 @@ def _survey(
         if not len(x) or not (pieces := [piece for piece in pieces if piece.name in choices]):
             return
         size = np.linalg.norm(x, axis=1, keepdims=True) + 1e-30  # a few tokens can be thousands of times the rest
-        inputs = layers.Covariance(x * np.minimum(1, 3 * np.median(size) / size), workers)
+        inputs = Covariance(x * np.minimum(1, 3 * np.median(size) / size), workers)
         covariance = inputs.matrix
         for piece in pieces:
             layers.check(piece, Q8_0)

@@ -57,7 +57,7 @@ def working_bytes(program: Program, tokens: int) -> int:
     """Roughly the most that calibration holds: copies of the widest input and its covariance, and some weights."""
     widest = max(matrix.columns for matrix in program.matrices)
     weights = max(sum(m.shape[-2] * m.columns for m in op.matrices) for op in program.ops[:-1] if cost(op))
-    return 4 * (5 * tokens * widest + 3 * widest**2 + weights)
+    return 4 * (5 * tokens * widest + 4 * widest**2 + weights)
 
 
 class Stream:
@@ -98,13 +98,10 @@ class Stream:
 
     def _linear(self, op: Linear, x: np.ndarray) -> np.ndarray:
         """Its one output, before any residual. The CPU backend runs it, and rounds inputs as it will in use."""
-        source, out = Value(x.shape[1]), np.empty((len(x), op.outs[0].width), np.float32)
-        program = Program((replace(op, outs=(Value(out.shape[1]),), x=source, residual=None),), source)
+        source = Value(x.shape[1])
+        program = Program((replace(op, outs=(Value(op.outs[0].width),), x=source, residual=None),), source)
         with contextlib.closing(CpuBackend(program, threads=self._workers.threads)) as backend:
-            for start in range(0, len(x), backend.max_tokens):
-                rows = x[start : start + backend.max_tokens]
-                out[start : start + len(rows)] = backend.run(Batch([Span([0] * len(rows), 0, 0, {})], rows))
-        return out
+            return backend.apply(x)
 
     @staticmethod
     def _visit(visit: Visit, matrices: list[Tensor], x: np.ndarray) -> Mapping[Tensor, Tensor]:

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -19,6 +19,10 @@ _TILE = 512
 class Workers:
     def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
         self._pool, self.threads = pool, threads
+
+    def start(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Work starts in order, so later work may wait for this."""
+        return self._pool.submit(work, *arguments)
 
     def each(self, work: Callable[[slice], T], count: int, step: int) -> list[T]:
         """`work` on each run of `step` out of `count` items."""

@@ -8,7 +8,7 @@ import numpy as np
 from qcandle import report, system
 from qcandle.errors import QcandleError
 from qcandle.jit import isa
-from qcandle.kernels.backend import Batch, CacheType
+from qcandle.kernels.backend import Batch, CacheType, Span
 from qcandle.kernels.cpu.lowering import Lowering
 from qcandle.kernels.cpu.matrix import load_matrices
 from qcandle.kernels.cpu.pool import Pool
@@ -78,6 +78,14 @@ class CpuBackend:
             for index, (op, step) in enumerate(zip(plan.owners, plan.steps, strict=True)):
                 self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(counts, index)
         return plan.buffer(result)[: sizes[result.selected], : result.width].copy()
+
+    def apply(self, source: np.ndarray) -> np.ndarray:
+        """The result for any number of rows, of a program that has a source and no attention."""
+        result = np.empty((len(source), self._program.result.width), np.float32)
+        for start in range(0, len(source), self.max_tokens):
+            rows = source[start : start + self.max_tokens]
+            result[start : start + len(rows)] = self.run(Batch([Span([0] * len(rows), 0, 0, {})], rows))
+        return result
 
     def close(self) -> None:
         self._stop()

@@ -2,8 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
-from qcandle.converter.calibration import layers, workers
+from qcandle.converter.calibration import workers
 from qcandle.converter.calibration.compensation import Factor, compensate
+from qcandle.converter.calibration.covariance import FITTING, Covariance
 from qcandle.jit import isa
 from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat
 from qcandle.quant.quantizer import quantize_rows
@@ -22,7 +23,7 @@ def inputs(count, seed):
 
 def covariance(x):
     with workers.start(2) as pool:
-        return layers.Covariance(x, pool).matrix
+        return Covariance(x, pool).matrix
 
 
 def decoded(format, data):
@@ -52,6 +53,19 @@ def test_other_instruction_sets_do_as_well(name, monkeypatch):
     usual = gain(Q4_K)
     monkeypatch.setenv("QCANDLE_ISA", name)
     assert gain(Q4_K) == pytest.approx(usual, rel=0.1)
+
+
+def test_a_fit_removes_errors_that_the_inputs_predict_and_does_not_learn_noise():
+    x = SEEN[: 4 * COLUMNS]
+    with workers.start(2) as pool:
+        fitted = Covariance(x, pool)
+    factor = Factor(fitted.matrix, 32, fitted.power + fitted.added(FITTING))
+
+    def predicted(errors):
+        return UNSEEN @ factor.solve(errors.T @ x / fitted.scale).T
+
+    assert predicted(np.random.default_rng(4).standard_normal((len(x), 37), np.float32)).var() < 0.01
+    assert (predicted(x @ WEIGHTS.T) - UNSEEN @ WEIGHTS.T).var() < 0.2 * (UNSEEN @ WEIGHTS.T).var()
 
 
 def test_the_factor_agrees_with_lapack():
