@@ -12,7 +12,7 @@ from qcandle import models, resolve
 from qcandle.devices import create_engine
 from qcandle.engine import Engine
 from qcandle.errors import QcandleError
-from qcandle.generation.drafters import Drafter, DraftModel, Lookup, check_same_tokens
+from qcandle.generation.drafters import Drafter, DraftModel, Lookup
 from qcandle.generation.generator import Generator, Prompt
 from qcandle.generation.result import Completion
 from qcandle.generation.scheduler import Scheduler
@@ -119,7 +119,11 @@ def load(
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft is not None:
         small = resolve.open_model(draft, threads=threads)
-        check_same_tokens(file, small)
+        if not file.shares_tokens(small):
+            raise QcandleError(
+                f"{small.name} cannot draft for {file.name}: their tokens differ. "
+                "Use a smaller model of the same family."
+            )
         small_program, small_context = models.build(small)
         engine = create_engine(small_program, min(context, small_context), device=device, threads=threads)
         drafters.append(DraftModel(engine, len(file.metadata["tokenizer.ggml.tokens"])))

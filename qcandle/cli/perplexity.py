@@ -3,16 +3,12 @@
 import argparse
 import contextlib
 import json
-from typing import TYPE_CHECKING
 
 from qcandle import report
 from qcandle.cli import options, texts
 from qcandle.cli.listing import table
 from qcandle.errors import QcandleError
 from qcandle.kernels.backend import CacheType
-
-if TYPE_CHECKING:
-    from qcandle.loaders.model_file import ModelFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
 
 
-def _check_tokens(file: "ModelFile", reference: "ModelFile") -> None:
-    """Converters name padding differently, so a few may differ."""
-    ours, theirs = (model.metadata.get("tokenizer.ggml.tokens", []) for model in (file, reference))
-    if theirs and sum(a == b for a, b in zip(ours, theirs, strict=False)) <= 0.98 * len(ours):
-        raise QcandleError(f"{reference.name} and {file.name} have different tokens. Compare forms of one model.")
-
-
 def run(args: argparse.Namespace) -> None:
     from qcandle import models, perplexity, resolve
     from qcandle.devices import create_engine
@@ -39,8 +28,10 @@ def run(args: argparse.Namespace) -> None:
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}
     files = [resolve.open_model(args.model, args.tokenizer, args.threads, **settings)]
     if args.reference is not None:
-        files.append(resolve.open_model(args.reference, threads=args.threads, unquantized=True))
-        _check_tokens(*files)
+        reference = resolve.open_model(args.reference, threads=args.threads, unquantized=True)
+        if reference.metadata.get("tokenizer.ggml.tokens") and not files[0].shares_tokens(reference):
+            raise QcandleError(f"{args.reference} and {args.model} have different tokens. Compare forms of one model.")
+        files.append(reference)
     chunks, count, length = texts.read(args, files)
     tally = perplexity.Tally()
     with contextlib.ExitStack() as stack:

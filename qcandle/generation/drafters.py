@@ -12,7 +12,6 @@ import numpy as np
 from qcandle.engine import Engine, Feed, Sequence
 from qcandle.errors import QcandleError
 from qcandle.generation.sampler import Sampler, log_normalizer
-from qcandle.loaders.model_file import ModelFile
 
 
 class Guess(NamedTuple):
@@ -101,12 +100,3 @@ class DraftModel:
             return self._engine.step([Feed(self._sequence, tokens, outputs)])[0]
         except QcandleError:  # past its context, or a padding id that it lacks: the main model goes on alone
             return None
-
-
-def check_same_tokens(model: ModelFile, draft: ModelFile) -> None:
-    """Models of one family may differ in padding and a few control tokens."""
-    ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", []) for file in (model, draft))
-    if sum(a == b for a, b in zip(ours, theirs, strict=False)) <= 0.98 * len(ours):
-        raise QcandleError(
-            f"{draft.name} cannot draft for {model.name}: their tokens differ. Use a smaller model of the same family."
-        )

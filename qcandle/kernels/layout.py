@@ -117,6 +117,15 @@ def layout_of(format: FloatFormat | BlockFormat) -> Layout:
     return Layout(format)
 
 
+class Strips:
+    """How a tensor's rows fall into strips. `rows` and `strips` are those of one expert."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.format, self.columns = running_form(tensor.format), tensor.columns
+        self.rows, self.experts = tensor.shape[-2], tensor.rows // tensor.shape[-2]
+        self.strips = -(-self.rows // STRIP)
+
+
 def whole_blocks(tensor: Tensor, start: int, stop: int) -> np.ndarray:
     """Rows as repacking takes them: contiguous, widened, and float rows padded with zeros to whole blocks."""
     data = codec.widen(tensor.format, tensor.read(start, stop))

@@ -18,6 +18,11 @@ class ModelFile:
     metadata: Metadata
     tensors: dict[str, Tensor]
 
+    def shares_tokens(self, other: "ModelFile") -> bool:
+        """Models of one family, and the files of two converters, may differ in padding and a few control tokens."""
+        ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", []) for file in (self, other))
+        return sum(a == b for a, b in zip(ours, theirs, strict=False)) > 0.98 * len(ours)
+
 
 def bits_per_weight(tensors: Collection[Tensor]) -> float:
     weights = sum(tensor.rows * tensor.columns for tensor in tensors if tensor.format.size)

@@ -10,8 +10,8 @@ from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I32, Type, Value
 from qcandle.kernels.cpu.panels import combine
-from qcandle.kernels.layout import STRIP, layout_of, whole_blocks
-from qcandle.quant.formats import BlockFormat, FloatFormat, running_form
+from qcandle.kernels.layout import STRIP, Strips, layout_of, whole_blocks
+from qcandle.quant.formats import BlockFormat, FloatFormat
 from qcandle.quant.tensor import Tensor
 
 
@@ -45,14 +45,13 @@ def repack(
                 k.store(out + k.lanes * (layout.head + 4 * word), combine(layout.repacked(word), gather))
 
 
-class Matrix:
+class Matrix(Strips):
     """A tensor's place in memory. Sizes and `data` are of its first panels; the rest are `panel_bytes` apart."""
 
     def __init__(self, tensor: Tensor, isa: Isa) -> None:
-        self._tensor, self._isa, self.format = tensor, isa, running_form(tensor.format)
-        layout = layout_of(self.format)
-        self.rows, self.experts = tensor.shape[-2], tensor.rows // tensor.shape[-2]
-        self.strips, self.blocks = -(-self.rows // STRIP), -(-tensor.columns // layout.block)
+        super().__init__(tensor)
+        self._tensor, self._isa, layout = tensor, isa, layout_of(self.format)
+        self.blocks = -(-self.columns // layout.block)
         self.strip_bytes = self.blocks * isa.lanes * layout.size
         self.nbytes = -(-self.experts * self.strips * self.strip_bytes // 64) * 64
         self.data, self.panel_bytes = np.empty(0, np.uint8), 0

@@ -3,22 +3,20 @@
 from qcandle.kernels.cuda.device import Buffer, Device
 from qcandle.kernels.cuda.formats import slab_words
 from qcandle.kernels.cuda.sources import Source, pack_arguments
-from qcandle.kernels.layout import SLAB, STRIP, layout_of, whole_blocks
-from qcandle.quant.formats import running_form
+from qcandle.kernels.layout import SLAB, STRIP, Strips, layout_of, whole_blocks
 from qcandle.quant.tensor import Tensor
 
 _UPLOAD_VALUES = 1 << 25
 
 
-class Matrix:
+class Matrix(Strips):
     """[expert][strip][slab], with rows padded to whole slabs."""
 
     buffer: Buffer
 
     def __init__(self, tensor: Tensor) -> None:
-        self.format, self.columns = running_form(tensor.format), tensor.columns
-        self.rows, self.experts = tensor.shape[-2], tensor.rows // tensor.shape[-2]
-        self.strips, self.slabs = -(-self.rows // STRIP), -(-tensor.columns // SLAB)
+        super().__init__(tensor)
+        self.slabs = -(-self.columns // SLAB)
         self.strip_bytes = self.slabs * STRIP * 4 * slab_words(self.format)
         self.nbytes = self.experts * self.strips * self.strip_bytes
         self.source = Source("matrix.cu", (self.format,))
