@@ -1,6 +1,6 @@
-"""Runs a test on each instruction set that this machine has, and on a stand-in for AVX-512 VNNI if it lacks that.
+"""Runs a test on each instruction set that this machine has, and on a stand-in for each kind of VNNI that it lacks.
 
-The stand-in has the same lanes, tiles and input encoding, and builds the three 512-bit instructions from AVX2 ones.
+A stand-in has the same lanes, tiles and input encoding, and builds the missing instructions from AVX2 ones.
 """
 
 from dataclasses import replace
@@ -10,9 +10,12 @@ import pytest
 from qcandle.jit import isa
 from qcandle.jit.vector import I8, I16, I32
 
-AVX2, VNNI = isa.ISAS["avx2"], isa.ISAS["avx512vnni"]
-STAND_IN = replace(VNNI, name="vnni-stand-in", cpu=AVX2.cpu, features=AVX2.features)
-CHOICES = [*isa.available(), *[STAND_IN] * (AVX2 in isa.available() and VNNI not in isa.available())]
+AVX2 = isa.ISAS["avx2"]
+STAND_INS = [
+    replace(missing, name=f"{missing.name}-stand-in", cpu=AVX2.cpu, features=AVX2.features)
+    for missing in isa.ISAS.values()
+    if missing.dot == "vnni" and missing not in isa.available() and AVX2 in isa.available()
+]
 
 
 def _by_halves(k, name, kind, *operands):
@@ -26,7 +29,7 @@ def _by_halves(k, name, kind, *operands):
 
 def _emulating(call):
     def emulate(k, name, result, *operands):
-        if k.isa != STAND_IN or ".avx512." not in name:
+        if k.isa not in STAND_INS or ".avx512." not in name:
             return call(k, name, result, *operands)
         if "pshuf" in name:
             return _by_halves(k, "llvm.x86.avx2.pshuf.b", I8.of(32), *operands)
@@ -40,10 +43,10 @@ def _emulating(call):
     return emulate
 
 
-@pytest.fixture(params=CHOICES, ids=lambda choice: choice.name)
+@pytest.fixture(params=[*isa.available(), *STAND_INS], ids=lambda choice: choice.name)
 def instruction_set(request, monkeypatch):
-    if request.param is STAND_IN:
-        monkeypatch.setattr(isa, "current", lambda: STAND_IN)
+    if request.param in STAND_INS:
+        monkeypatch.setattr(isa, "current", lambda: request.param)
         monkeypatch.setattr(isa.Machine, "pin", lambda k, x: x)  # no register here holds 16 lanes
         monkeypatch.setattr(isa.Machine, "call", _emulating(isa.Machine.call))
     else:
