@@ -1,6 +1,7 @@
-"""What generating adds to the bare engine, and what speculation gains.
+"""What generating adds to the bare engine, and what batching and speculation gain.
 
 python bench/generation.py overhead MODEL      wall clock of sampled text against the bare decode rate
+python bench/generation.py batch MODEL         eight sequences decoded together against one
 python bench/generation.py sampler             time per token at a vocabulary of 150,000
 python bench/generation.py speculation MODEL [--draft SMALL]
 """
@@ -12,6 +13,7 @@ import time
 import numpy as np
 
 import qcandle
+from qcandle.benchmark import Benchmark, Workload
 from qcandle.engine import Feed, Sequence
 from qcandle.generation.drafters import DraftModel
 from qcandle.generation.sampler import Sampler
@@ -52,6 +54,17 @@ def overhead(args):
                 results += [args.tokens / (time.perf_counter() - start)] * (run >= 0)
     engine, real = map(statistics.median, rates.values())
     print(f"bare engine {engine:.1f} tokens/s, sampled and streamed {real:.1f} tokens/s: {real / engine:.2f}")
+
+
+def batch(args):
+    """Decode rates over all the sequences, alternately."""
+    with qcandle.load(args.model, threads=args.threads) as model:
+        works = [Benchmark(model._engine, Workload("decode", args.tokens, sequences=count)) for count in (1, 8)]
+        rounds = [[work.rate() for work in works] for _ in range(args.repetitions)]
+    one, eight = map(statistics.median, zip(*rounds, strict=True))
+    ratios = sorted(b / a for a, b in rounds)
+    print(f"one sequence {one:.1f} tokens/s, eight {eight:.1f} tokens/s")
+    print(f"{statistics.median(ratios):.2f} times; the rounds gave {ratios[0]:.2f} to {ratios[-1]:.2f}")
 
 
 def sampler(args):
@@ -98,7 +111,7 @@ def speculation(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for measure in (sampler, overhead, speculation):
+    for measure in (sampler, overhead, batch, speculation):
         command = commands.add_parser(measure.__name__, description=measure.__doc__)
         command.set_defaults(measure=measure)
         if measure is not sampler:

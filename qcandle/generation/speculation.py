@@ -110,5 +110,5 @@ class Speculator:
 
 
 def _size(checked: int) -> int:
-    """Kernels work on tiles of four tokens, so steps that fill as many tiles cost about the same."""
-    return 1 + checked // 4 if checked else 0
+    """Steps of one size cost about the same: kernels have tiles for one, two and four tokens."""
+    return min(checked, 2 + checked // 4)
