@@ -52,9 +52,17 @@ def linear(
     factors: Value, strips: Value, groups: Value, out: Value, stride: Value, residual: Value, cap: Real,
 ) -> None:  # fmt: skip
     """Tasks are [group][strip]. A group is (expert, first row, rows); a dense layer has one."""
+    parts, panels = range(1 + finish.gated), STRIP // k.lanes
+    opening = k.load_row(groups, first // strips, 3)[0] * strips + first % strips
+    for part in parts:  # each strip prefetches the start of the next, but nothing has done so for the first
+        factor = Factor(*k.load_row(factors, part, len(Factor._fields)))
+        with k.loop(0, 3 * product.AHEAD // panels, 64) as offset:
+            for panel in range(panels):
+                address = factor.weights + opening * factor.strip_bytes + panel * factor.panel_bytes + offset
+                k.prefetch(address, k.isa.stream_level)
     with k.loop(first, last) as task:
         (expert, start, tokens), strip = k.load_row(groups, task // strips, 3), task % strips
-        size, parts = (tokens + product.TOKEN_PADDING) * (4 * STRIP), range(1 + finish.gated)
+        size = (tokens + product.TOKEN_PADDING) * (4 * STRIP)
         sums = [scratch + product.SCRATCH + size * part for part in parts]
         with k.when(tokens > 0):
             for part in parts:

@@ -20,6 +20,7 @@ from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value
 
 _NEXT, _DONE, _TOTAL, _BASE = 0, 128, 256, 264  # byte offsets of the counters; they only grow, across runs too
+_LATEST = 272  # holds the address of `Pool._latest`
 _SPINS, _IDLE_YIELDS = 256, 8000  # an idle worker goes to sleep after a few milliseconds
 
 
@@ -81,8 +82,11 @@ def work(
                     k.add_atomic(state + _DONE, share)
                 waited.value = 0
         with k.when(ticket >= total):
-            over = k.load_atomic(state + _DONE) >= total if leader else waited.value > _SPINS + _IDLE_YIELDS
-            going.value = over.where(0, 1)
+            if leader:
+                going.value = (k.load_atomic(state + _DONE) < total).where(1, 0)
+            else:
+                wanted = k.load_atomic(k.load(state + _LATEST)).equals(state)
+                going.value = (wanted & (waited.value <= _SPINS + _IDLE_YIELDS)).where(1, 0)
         with k.when(waited.value > 0):
             k.pause()
         with k.when(waited.value > _SPINS):
@@ -90,6 +94,9 @@ def work(
 
 
 class Pool:
+    _latest = np.zeros(1, np.int64)
+    """The state of the pool that ran last. The idle workers of the others sleep at once, and leave it their cores."""
+
     def __init__(self, isa: Isa, threads: int, steps: Sequence[Step], scratch: int) -> None:
         self._threads, self._lead, self._follow = threads, work(isa, True), work(isa, False)
         self._counts, self._factors = np.array([(step.count, step.factor) for step in steps]).T
@@ -111,6 +118,7 @@ class Pool:
             stops = tasks.cumsum()
             self._schedule[:-1, :3] = np.stack([stops - tasks, stops, (stops - tasks)[self._barriers]], 1)
             self._scheduled, self._tasks = key, int(stops[-1])
+        self._latest[0] = self._arguments[0][0]
         self._wake()
         start = time.perf_counter()
         self._lead.call_with_addresses(*self._arguments[0], self._tasks)
@@ -123,6 +131,7 @@ class Pool:
 
     def _start(self) -> None:
         self._state = system.allocate(512)
+        self._state.view(np.int64)[_LATEST // 8] = self._latest.ctypes.data
         shared = (self._state.ctypes.data, self._schedule.ctypes.data, self._threads)
         self._arguments = [(*shared, scratch.ctypes.data, self._give_way) for scratch in self._scratch]
         self._alarms = [threading.Lock() for _ in range(1, self._threads)]  # unlocked means "there is work"

@@ -108,15 +108,14 @@ def strip_product(
                     def between(run: Value, runs: int) -> None:
                         if regime != "many":
                             fetcher.advance(1, runs)
-                        elif k.lanes == 16:  # these tiles are quick enough to wait for the next one's inputs
+                        elif k.lanes == 16:  # at this speed, the next tile's inputs would be late
                             share = -(-width * encoding.size // runs)
                             for line in range(0, share, 64):
                                 k.prefetch(tile_inputs + width * encoding.record + (block * runs + run) * share + line)
 
                     sources = [source(block, part * height + panel) for panel in range(height)]
-                    Tile(operands, sources, tile_inputs + block * encoding.size, tile_sums, scratch + _STAGED).add(
-                        between
-                    )
+                    tile = Tile(operands, sources, tile_inputs + block * encoding.size, tile_sums, scratch + _STAGED)
+                    tile.add(between)
 
         if operands.staged:
             with k.loop(0, count) as block, k.loop(0, panels) as panel:
