@@ -33,6 +33,10 @@ class Factor(NamedTuple):
     few: Value
     many: Value
 
+    def strip(self, index: Value) -> Value:
+        """Its address. The index counts over all the experts."""
+        return self.weights + index * self.strip_bytes
+
 
 def scratch_size(tokens: int) -> int:
     return product.SCRATCH + 2 * (tokens + product.TOKEN_PADDING) * STRIP * 4
@@ -58,8 +62,7 @@ def linear(
         factor = Factor(*k.load_row(factors, part, len(Factor._fields)))
         with k.loop(0, 3 * product.AHEAD // panels, 64) as offset:
             for panel in range(panels):
-                address = factor.weights + opening * factor.strip_bytes + panel * factor.panel_bytes + offset
-                k.prefetch(address, k.isa.stream_level)
+                k.prefetch(factor.strip(opening) + panel * factor.panel_bytes + offset, k.isa.stream_level)
     with k.loop(first, last) as task:
         (expert, start, tokens), strip = k.load_row(groups, task // strips, 3), task % strips
         size = (tokens + product.TOKEN_PADDING) * (4 * STRIP)
@@ -72,7 +75,7 @@ def linear(
                     k.store(sums[part] + offset, bias)
                 k.call_address(
                     tokens.equals(1).where(factor.one, (tokens <= product.few(k.isa)).where(factor.few, factor.many)),
-                    factor.weights + (expert * strips + strip) * factor.strip_bytes, factor.panel_bytes,
+                    factor.strip(expert * strips + strip), factor.panel_bytes,
                     factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes,
                     tokens, sums[part], scratch, 0,
                 )  # fmt: skip
