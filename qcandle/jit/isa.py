@@ -21,15 +21,17 @@ class Isa:
     cpu: str  # what LLVM compiles for; fixed, so that every machine gets the code that was tuned
     features: tuple[str, ...] = ()
     stream_level: int = 1  # the cache into which reads from main memory are prefetched
+    few: int = 8  # up to this many tokens, weights are unpacked in registers; for more, once into scratch memory
+    prefetch_inputs: bool = False  # products are so fast that the next tile's inputs would be late
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
-_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni")
 
 ISAS = {
     isa.name: isa
     for isa in (  # best first
-        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", (*_V4, "avx512vnni"), stream_level=2),
+        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", _V4, stream_level=2, few=16, prefetch_inputs=True),
         Isa("avxvnni", "x86", 8, 16, "vnni", "x86-64-v3", (*_V3, "avxvnni")),
         Isa("avx2", "x86", 8, 16, "pairs", "x86-64-v3", _V3),
         Isa("neon", "arm", 4, 32, "sdot", "generic", ("dotprod",)),

@@ -74,7 +74,7 @@ def linear(
                 with k.loop(0, size, 4 * STRIP) as offset:
                     k.store(sums[part] + offset, bias)
                 k.call_address(
-                    tokens.equals(1).where(factor.one, (tokens <= product.few(k.isa)).where(factor.few, factor.many)),
+                    tokens.equals(1).where(factor.one, (tokens <= k.isa.few).where(factor.few, factor.many)),
                     factor.strip(expert * strips + strip), factor.panel_bytes,
                     factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes,
                     tokens, sums[part], scratch, 0,

@@ -19,11 +19,6 @@ SCRATCH = _STAGED + 2048
 AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
 
 
-def few(isa: Isa) -> int:
-    """Up to this many tokens, weights are unpacked in registers; for more, once into scratch memory."""
-    return 16 if isa.lanes == 16 else 8
-
-
 def tile_shape(isa: Isa, regime: Regime, format: FloatFormat | BlockFormat) -> tuple[int, int]:
     """(panels, tokens) that are summed in registers at once."""
     if regime == "one":
@@ -108,7 +103,7 @@ def strip_product(
                     def between(run: Value, runs: int) -> None:
                         if regime != "many":
                             fetcher.advance(1, runs)
-                        elif k.lanes == 16:  # at this speed, the next tile's inputs would be late
+                        elif k.isa.prefetch_inputs:
                             share = -(-width * encoding.size // runs)
                             for line in range(0, share, 64):
                                 k.prefetch(tile_inputs + width * encoding.record + (block * runs + run) * share + line)
