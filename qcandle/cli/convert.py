@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from qcandle.cli.listing import table
 from qcandle.cli.options import add_legacy_options
-from qcandle.converter.calibration.recipe import TOKENS, Recipe
+from qcandle.converter.calibration.recipe import DEFAULT_TOKENS, Recipe
 from qcandle.converter.mixes import MIXES
 from qcandle.report import size
 
@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("better quality at the same size").add_argument
     add("--calibrate", action="store_true", help="run the model on text, and quantize to keep its outputs; slow")
     add("--calibration-text", metavar="FILE", help="calibrate on this text, and not on what the model writes")
-    add("--calibration-tokens", type=int, metavar="N", help=f"more are slower and a little better (default: {TOKENS})")
+    default = "{} to {}, by the model's width".format(*DEFAULT_TOKENS)
+    add("--calibration-tokens", type=int, metavar="N", help=f"more are slower and a little better (default: {default})")
     add("--seed", type=int, metavar="N", help="of the text that the model writes (default: 0)")
     add(
         "--target-size", type=byte_count, metavar="SIZE", help="calibrate, and choose the types that fit, such as 900MB"

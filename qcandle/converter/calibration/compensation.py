@@ -7,12 +7,14 @@ from the last column to the first, each can cancel what the errors before it add
 import numpy as np
 
 from qcandle.converter.calibration import rounding
+from qcandle.converter.calibration.workers import runs
 from qcandle.jit import isa
 from qcandle.quant import codec, quantizer
 from qcandle.quant.formats import BlockFormat
 
 PANEL = 256  # columns per matrix product
 LANES = 16  # of the widest vectors
+STAGES = 32  # in which the rows of a head are rounded
 
 
 def _panels(columns: int) -> list[tuple[int, int]]:
@@ -20,20 +22,20 @@ def _panels(columns: int) -> list[tuple[int, int]]:
 
 
 class Factor:
-    """A positive definite covariance, factored for groups of `group` columns.
+    """A covariance with something `added` to its diagonal, factored for groups of `group` columns.
 
     Whole groups, and the columns within each, are ordered so that the strongest inputs are rounded first and have the
     most columns left to make up for them.
     """
 
-    def __init__(self, covariance: np.ndarray, group: int, diagonal: np.ndarray | None = None) -> None:
-        """`diagonal` replaces the covariance's own."""
-        power = (covariance.diagonal() if diagonal is None else diagonal).reshape(-1, group)
+    def __init__(self, covariance: np.ndarray, added: np.ndarray, group: int) -> None:
+        power = (covariance.diagonal() + added).reshape(-1, group)
         self.groups = np.argsort(power.sum(1), kind="stable")
         self.order = (self.groups[:, None] * group + np.argsort(power[self.groups], kind="stable")).ravel()
         self.lower = lower = covariance.take(self.order, 0).take(self.order, 1)
         np.fill_diagonal(lower, power.ravel()[self.order])
-        self._inverses = []
+        self._scale, self._inverses = np.float32(power.mean(dtype=float)), []
+        lower /= self._scale
         for start, stop in _panels(len(lower)):  # numpy's own Cholesky would work in float64, on further copies
             panel = lower[start:, start:stop] - lower[start:, :start] @ lower[start:stop, :start].T
             corner = np.linalg.cholesky(panel[: stop - start])
@@ -49,7 +51,8 @@ class Factor:
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
         """rows @ inverse(covariance)"""
-        x, steps = rows.take(self.order, 1), list(zip(_panels(len(self.order)), self._inverses, strict=True))
+        x = rows.take(self.order, 1) / self._scale
+        steps = list(zip(_panels(len(self.order)), self._inverses, strict=True))
         for (start, stop), inverse in steps:
             x[:, start:stop] = (x[:, start:stop] - x[:, :start] @ self.lower[start:stop, :start].T) @ inverse.T
         for (start, stop), inverse in reversed(steps):
@@ -92,3 +95,21 @@ def compensate(values: np.ndarray, format: BlockFormat, factor: Factor) -> np.nd
     else:
         blocks = codec.Blocks(scales.T.ravel(), codes, mins.T.ravel())
     return codec.pack(format, blocks).reshape(rows, -1)[:count]
+
+
+def compensate_heads(values: np.ndarray, format: BlockFormat, factor: Factor, costs: np.ndarray) -> np.ndarray:
+    """Rows also make up for each other, within heads whose errors `e` cost `e @ costs[head] @ e`.
+
+    The costliest rows of every head are rounded first, and the rest then move to cancel what they can of those errors.
+    """
+    heads, size, _ = costs.shape
+    order = np.argsort(-costs.diagonal(axis1=1, axis2=2), kind="stable")
+    lower = np.linalg.cholesky(np.linalg.inv([cost[np.ix_(own, own)] for cost, own in zip(costs, order, strict=True)]))
+    places = order + size * np.arange(heads)[:, None]
+    values, data = values[places], np.empty((heads * size, format.row_bytes(values.shape[1])), np.uint8)
+    for stage in runs(size, -(-size // STAGES)):
+        wanted = values[:, stage]
+        data[places[:, stage].ravel()] = rounded = compensate(wanted.reshape(-1, wanted.shape[2]), format, factor)
+        shares = (lower[:, stage.stop :, stage] @ np.linalg.inv(lower[:, stage, stage])).astype(np.float32)
+        values[:, stage.stop :] += shares @ (codec.dequantize(format, rounded).reshape(wanted.shape) - wanted)
+    return data

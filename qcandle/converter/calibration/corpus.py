@@ -17,7 +17,7 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
-SHORTEST, LONGEST = 96, 256  # tokens in a passage
+SHORTEST, LONGEST = 128, 256  # tokens in a passage
 TOGETHER = 64  # passages that are decoded in one step
 CACHE_BYTES = 1 << 30  # fewer are, if their keys and values would take more than this
 

@@ -1,9 +1,11 @@
 """The covariance of a matrix's inputs, made safe to use on other text."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from qcandle.converter.calibration.compensation import Factor
 from qcandle.converter.calibration.workers import Workers
 
 
@@ -22,18 +24,30 @@ class Caution(NamedTuple):
 # can be predicted, so a fit with less caution adds more error than it removes.
 ROUNDING = Caution(own=(0.02, 1), median=(0.05, 3))
 FITTING = Caution(own=(0.02, 0), median=(0.05, 64))
+ENOUGH = 8192  # more tokens make a covariance more exact, but no more like another text's, so the caution stays
 
 
+@dataclass(frozen=True)
 class Covariance:
-    """`matrix * scale` is `x.T @ x`, with the caution for rounding on its diagonal, whose mean was one before that."""
+    matrix: np.ndarray  # x.T @ x
+    tokens: int
 
-    def __init__(self, x: np.ndarray, workers: Workers) -> None:
-        self.matrix = workers.gram(x)
-        self.scale = float(self.matrix.diagonal().mean(dtype=float)) or 1.0
-        self.matrix /= self.scale
-        self.power, self._scarcity = self.matrix.diagonal().copy(), x.shape[1] / max(len(x), 1)
-        np.fill_diagonal(self.matrix, self.power + self.added(ROUNDING))
+    @staticmethod
+    def of(x: np.ndarray, workers: Workers) -> "Covariance":
+        return Covariance(workers.gram(x), len(x))
+
+    def extended(self, x: np.ndarray, workers: Workers) -> "Covariance":
+        """With the inputs of more tokens."""
+        if not len(x):
+            return self
+        matrix = workers.gram(x)
+        matrix += self.matrix
+        return Covariance(matrix, self.tokens + len(x))
 
     def added(self, caution: Caution) -> np.ndarray:
-        own, median = (constant + multiple * self._scarcity for constant, multiple in caution)
-        return own * self.power + median * max(float(np.median(self.power)), 1e-9)
+        power, scarcity = self.matrix.diagonal(), len(self.matrix) / min(max(self.tokens, 1), ENOUGH)
+        own, median = (constant + multiple * scarcity for constant, multiple in caution)
+        return own * power + median * max(float(np.median(power)), 1e-9 * float(power.mean(dtype=float)), 1e-30)
+
+    def factor(self, group: int, caution: Caution = ROUNDING) -> Factor:
+        return Factor(self.matrix, self.added(caution), group)

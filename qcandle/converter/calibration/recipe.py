@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 from qcandle.errors import QcandleError
 
-TOKENS = 8192
+DEFAULT_TOKENS = 8192, 20480  # the least and the most
 LEAST_TOKENS = 512
 
 
@@ -42,6 +42,10 @@ class Recipe:
             raise QcandleError("Calibration measures all that an importance matrix holds. Leave out --imatrix.")
         if not self.calibrates and (self.calibration_tokens, self.seed) != (None, None):
             raise QcandleError("--calibration-tokens and --seed are settings of calibration. Add --calibrate.")
+
+    def tokens(self, width: int) -> int:
+        """A wider model has more correlations to learn, so by default it gets ten tokens for each of its channels."""
+        return self.calibration_tokens or min(max(10 * width, DEFAULT_TOKENS[0]), DEFAULT_TOKENS[1])
 
     @property
     def budget(self) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qcandle import __version__, cache, report, system
 from qcandle.converter.calibration import budget, corpus, layers, sensitivity
-from qcandle.converter.calibration.recipe import TOKENS, Recipe
+from qcandle.converter.calibration.recipe import Recipe
 from qcandle.converter.calibration.spool import Spool
 from qcandle.converter.calibration.stream import named_program, working_bytes
 from qcandle.converter.calibration.workers import Workers
@@ -31,7 +31,7 @@ class Calibration:
         self._file, self._recipe, self._workers, self._folder = file, recipe, workers, folder
         program, context = named_program(file)
         self._tokenizer, self._length = Tokenizer(file.metadata), min(chunks.LENGTH, context)
-        self._count = -(-(recipe.calibration_tokens or TOKENS) // self._length)
+        self._count = -(-recipe.tokens(program.matrices[0].columns) // self._length)
         self._given = None if recipe.calibration_text is None else self._read(recipe.calibration_text)
         needed = working_bytes(program, self._count * self._length if self._given is None else self._given.size)
         if needed > (free := system.available_memory()):

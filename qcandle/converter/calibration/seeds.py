@@ -17,6 +17,12 @@ PROSE = (
     "Revenue for the third quarter",
     "The episode was written by",
     "It was the custom in those days, among persons of",
+    "The cathedral was rebuilt after",
+    "Voters in the province will decide next week whether",
+    "A star of this mass ends its life",
+    "The game received mixed reviews from critics, who",
+    "The storm weakened as it moved",
+    "What philosophers call free will",
 )
 
 FORMAL = (
@@ -28,6 +34,12 @@ FORMAL = (
     "Problem: A train leaves at 9:40 and",
     "| Year | Population | Change |\n|---|---|---|\n|",
     "NAME\n       sync - ",
+    "Article 4\n\nEach Contracting State shall",
+    "The Tenant may not assign or sublet the Premises unless",
+    "What is claimed is:\n\n1. An apparatus",
+    "3.1.  Message Format\n\n   A client that receives such a request MUST\n  ",
+    "This policy explains how we collect, use and share",
+    "  The Insurer is not obliged to pay under this clause where the\nloss",
 )
 
 CODE = (
@@ -45,6 +57,10 @@ CODE = (
     '<!DOCTYPE html>\n<html lang="en">',
     "use std::collections::HashMap;\n\n",
     "## Installation\n\n```",
+    "template <typename T>\nclass",
+    "def test_rejects_empty_input(tmp_path):\n",
+    "        # The caller holds the lock, so",
+    "version: 2\njobs:\n",
 )
 
 LANGUAGES = (
@@ -56,6 +72,10 @@ LANGUAGES = (
     "今日は朝から雨が降っていたので、",
     "Os pesquisadores descobriram que",
     "تقع المدينة في",
+    "Il romanzo racconta la storia di",
+    "W ostatnich latach",
+    "서울에서 열린 회의에서",
+    "भारत के इतिहास में",
 )
 
 QUESTIONS = (
@@ -67,6 +87,12 @@ QUESTIONS = (
     "Compare the causes of the two world wars.",
     "Tell me a short story about a lighthouse.",
     "¿Qué debería visitar en un viaje de tres días a Lisboa?",
+    "Summarize the plot of Hamlet in five sentences.",
+    "My program crashes with a segmentation fault. How do I find the cause?",
+    "What should I check before I sign an employment contract?",
+    "Plan three vegetarian dinners for a family of four.",
+    "Explain compound interest to a ten-year-old.",
+    "Translate into French: The meeting has been moved to Thursday.",
 )
 """Asked through the chat template, where the model has one."""
 

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qcandle import models, perplexity, report
-from qcandle.converter.calibration import layers
-from qcandle.converter.calibration.compensation import Factor, compensate
-from qcandle.converter.calibration.covariance import Covariance
+from qcandle.converter.calibration.compensation import compensate
+from qcandle.converter.calibration.covariance import ROUNDING, Covariance
 from qcandle.converter.calibration.layers import EMBEDDING
 from qcandle.converter.calibration.stream import Piece, Stream, named_program, observe
 from qcandle.converter.calibration.workers import Workers
@@ -65,15 +64,15 @@ def _survey(
         if not len(x) or not (pieces := [piece for piece in pieces if piece.name in choices]):
             return
         size = np.linalg.norm(x, axis=1, keepdims=True) + 1e-30  # a few tokens can be thousands of times the rest
-        inputs = Covariance(x * np.minimum(1, 3 * np.median(size) / size), workers)
-        covariance = inputs.matrix
+        inputs = Covariance.of(x * np.minimum(1, 3 * np.median(size) / size), workers)
+        covariance = inputs.matrix + np.diag(inputs.added(ROUNDING))
         for piece in pieces:
-            layers.check(piece, Q8_0)
+            piece.check(Q8_0)
         for group in {format.group for piece in pieces for format in choices[piece.name]}:
-            factor = Factor(covariance, group)
+            factor = inputs.factor(group)
             for piece in pieces:
                 values, entry = _sample(piece), errors[OUTPUT if piece.name == EMBEDDING else piece.name]
-                weight = inputs.scale * piece.rows / len(values)
+                weight = piece.rows / len(values)
                 for format in (format for format in choices[piece.name] if format.group == group):
                     data = compensate(values, format, factor)
                     miss = codec.dequantize(format, data) - values

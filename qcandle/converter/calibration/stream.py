@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qcandle import models
-from qcandle.converter.calibration.workers import Workers
+from qcandle.converter.calibration.workers import Workers, runs
+from qcandle.converter.encode import encode
 from qcandle.errors import QcandleError
 from qcandle.kernels.backend import Batch, Span
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.kernels.program import Attention, Dense, Experts, Linear, Op, Program, Value
 from qcandle.kernels.reference import ops
 from qcandle.loaders.model_file import ModelFile
+from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
 
 _QUERIES = 64  # per block of attention, which skips the keys after it
@@ -30,13 +32,35 @@ class Piece(Tensor):
         rows = super().slice(start, stop)
         return Piece(rows.format, rows.shape, rows.read, rows.release, self.name, self.first + start)
 
+    def dequantize(self) -> "Vector":
+        values = super().dequantize().view(Vector)
+        values.source = self
+        return values
+
+    def column_power(self) -> np.ndarray:
+        """The mean square of each column."""
+        slabs = (self.floats(*slab) for slab in self.slabs())
+        return np.sum([np.einsum("ij,ij->j", slab, slab) for slab in slabs], 0, float) / self.rows
+
+    def check(self, format: Format) -> None:
+        """Lets the plain quantizer refuse the row with the largest value, or with one that is not finite."""
+        peaks = np.concatenate([np.abs(self.floats(*slab)).max(1) for slab in self.slabs()])
+        row = int(peaks.argmax())
+        encode(self.name, self, format).read(row, row + 1)
+
+
+class Vector(np.ndarray):
+    """A tensor's values, as a program holds a norm's. What is computed from them has no source."""
+
+    source: Piece | None = None
+
 
 Visit = Callable[[list[Piece], np.ndarray], Mapping[Tensor, Tensor] | None]
 """Sees matrices and the float32 [tokens, columns] that they all multiply. It may return what to run in their place."""
 
 
 def named_program(file: ModelFile) -> tuple[Program, int]:
-    """The program, with pieces for matrices, and its context."""
+    """The program, with pieces for matrices and `Vector`s for norms, and its context."""
     tensors: dict[str, Tensor] = {
         name: Piece(tensor.format, tensor.shape, tensor.read, tensor.release, name)
         for name, tensor in file.tensors.items()
@@ -65,7 +89,10 @@ class Stream:
 
     def __init__(self, chunks: np.ndarray, workers: Workers) -> None:
         self.values: dict[Value, np.ndarray] = {}
-        self._tokens, self._length, self._workers = chunks.ravel(), chunks.shape[1], workers
+        self._tokens, self.length, self._workers = chunks.ravel(), chunks.shape[1], workers
+
+    def __len__(self) -> int:
+        return len(self._tokens)
 
     def inputs(self, op: Linear) -> np.ndarray:
         x, norm = self.values[op.x], op.norm
@@ -84,8 +111,8 @@ class Stream:
         elif isinstance(op, Experts):
             self.values[op.outs[0]] = self._experts(op, visit)
         else:
-            shape = len(self._tokens), op.outs[0].width
-            self.values[op.outs[0]] = self._workers.rows(lambda chunk: self._on_chunk(op, chunk), shape, self._length)
+            shape = len(self), op.outs[0].width
+            self.values[op.outs[0]] = self._workers.rows(lambda chunk: self._on_chunk(op, chunk), shape, self.length)
 
     def keep(self, live: list[Value]) -> None:
         self.values = {value: self.values[value] for value in live}
@@ -93,8 +120,8 @@ class Stream:
     def _on_chunk(self, op: Op, chunk: slice) -> np.ndarray:
         values = {value: self.values[value][chunk] for value in op.inputs.values()}
         if isinstance(op, Attention):
-            return _attention(op, values[op.q], values[op.k], values[op.v])
-        return ops.run(op, values, Batch([Span(self._tokens[chunk].tolist(), 0, self._length, {})]))[0]
+            return attend(op, values[op.q], values[op.k], values[op.v])
+        return ops.run(op, values, Batch([Span(self._tokens[chunk].tolist(), 0, self.length, {})]))[0]
 
     def _linear(self, op: Linear, x: np.ndarray) -> np.ndarray:
         """Its one output, before any residual. The CPU backend runs it, and rounds inputs as it will in use."""
@@ -139,11 +166,17 @@ class Stream:
         return out
 
 
-def _attention(op: Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+def query_blocks(length: int) -> list[tuple[slice, slice]]:
+    """Runs of a chunk's queries, each with the keys that it can see."""
+    return [(block, slice(block.stop)) for block in runs(length, _QUERIES)]
+
+
+def attend(op: Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Of one chunk, from an empty context."""
     positions = np.arange(len(q))
     q, k = ops.rotate(q, op, positions), ops.rotate(k, op, positions)
-    v, stops = v.reshape(k.shape), range(_QUERIES, len(q) + _QUERIES, _QUERIES)
-    return np.concatenate([ops.attend(op, q[stop - _QUERIES : stop], k[:stop], v[:stop]) for stop in stops])
+    v = v.reshape(k.shape)
+    return np.concatenate([ops.attend(op, q[block], k[seen], v[seen]) for block, seen in query_blocks(len(q))])
 
 
 def observe(program: Program, stream: Stream, visit: Visit, advance: Callable[[float], None]) -> None:

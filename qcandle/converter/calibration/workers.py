@@ -16,6 +16,10 @@ T = TypeVar("T")
 _TILE = 512
 
 
+def runs(count: int, step: int) -> list[slice]:
+    return [slice(at, min(at + step, count)) for at in range(0, count, step)]
+
+
 class Workers:
     def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
         self._pool, self.threads = pool, threads
@@ -26,7 +30,7 @@ class Workers:
 
     def each(self, work: Callable[[slice], T], count: int, step: int) -> list[T]:
         """`work` on each run of `step` out of `count` items."""
-        return list(self._pool.map(work, (slice(at, min(at + step, count)) for at in range(0, count, step))))
+        return list(self._pool.map(work, runs(count, step)))
 
     def rows(self, work: Callable[[slice], np.ndarray], shape: tuple[int, int], step: int = _TILE) -> np.ndarray:
         """A float32 matrix whose rows `work` gives."""

@@ -92,13 +92,17 @@ def as_cached(heads: np.ndarray, cache_type: CacheType) -> np.ndarray:
     return np.where(np.isinf(stored), np.float32("nan"), stored)
 
 
-def attend(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    """Each is [positions, heads, head size], and `q` holds the last of the positions of `k` and `v`."""
+def attention_weights(op: ops.Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray:
+    """[key heads, query heads of each, queries, keys]"""
     grouped = q.reshape(len(q), k.shape[1], -1, op.head_size).transpose(1, 2, 0, 3)
     scores = soft_cap(grouped @ k.transpose(1, 2, 0)[:, None] * np.float32(op.scale), op.cap)
     distance = np.subtract.outer(np.arange(len(k) - len(q), len(k)), np.arange(len(k)))
-    scores = np.where((distance >= 0) & (distance < (op.window or len(k))), scores, -np.inf)
-    return (softmax(scores) @ v.transpose(1, 0, 2)[:, None]).transpose(2, 0, 1, 3).reshape(len(q), -1)
+    return softmax(np.where((distance >= 0) & (distance < (op.window or len(k))), scores, -np.inf))
+
+
+def attend(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Each is [positions, heads, head size], and `q` holds the last of the positions of `k` and `v`."""
+    return (attention_weights(op, q, k) @ v.transpose(1, 0, 2)[:, None]).transpose(2, 0, 1, 3).reshape(len(q), -1)
 
 
 def attention(op: ops.Attention, qkv: list[np.ndarray], batch: Batch, cache_type: CacheType) -> np.ndarray:

@@ -61,6 +61,24 @@ def test_every_architecture_gets_closer_to_its_original(tmp_path, text, architec
     assert divergence(path, better) < 0.7 * divergence(path, plain)
 
 
+def test_tokens_that_the_original_does_not_follow_still_help(tmp_path, text, monkeypatch):
+    monkeypatch.setattr("qcandle.converter.calibration.layers.FOLLOWED", 512)
+    path = source(tmp_path, width=256, hidden=512)
+    few, many = (
+        qcandle.convert(path, tmp_path / f"{count}.gguf", "Q4_0", calibration_text=text, calibration_tokens=count)
+        for count in (512, 2560)
+    )
+    assert divergence(path, many) < 0.95 * divergence(path, few)
+
+
+@pytest.mark.parametrize("name", ["attn_norm", "attn_q", "attn_v", "ffn_up"])
+def test_a_tensor_of_zeros_is_survived(tmp_path, text, name):
+    path = source(tmp_path, edits={f"blk.0.{name}.weight": np.zeros_like})
+    plain = qcandle.convert(path, tmp_path / "plain.gguf", "Q4_0")
+    better = qcandle.convert(path, tmp_path / "better.gguf", "Q4_0", calibration_text=text)
+    assert divergence(path, better) < divergence(path, plain)
+
+
 def test_k_quants_and_a_tied_embedding_run_in_llama_cpp(tmp_path, text):
     path = source(tmp_path, width=256, hidden=256, tied=True)
     plain = qcandle.convert(path, tmp_path / "plain.gguf", "Q3_K_M")

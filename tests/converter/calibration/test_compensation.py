@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from qcandle.converter.calibration import workers
-from qcandle.converter.calibration.compensation import Factor, compensate
-from qcandle.converter.calibration.covariance import FITTING, Covariance
+from qcandle.converter.calibration.compensation import compensate
+from qcandle.converter.calibration.covariance import ROUNDING, Covariance
+from qcandle.converter.calibration.fit import Fit
 from qcandle.jit import isa
 from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat
 from qcandle.quant.quantizer import quantize_rows
@@ -23,7 +24,7 @@ def inputs(count, seed):
 
 def covariance(x):
     with workers.start(2) as pool:
-        return Covariance(x, pool).matrix
+        return Covariance.of(x, pool)
 
 
 def decoded(format, data):
@@ -40,7 +41,7 @@ def error(format, data):
 
 def gain(format):
     weighted = quantize_rows(WEIGHTS, format, np.square(SEEN).mean(0))
-    return error(format, compensate(WEIGHTS, format, Factor(covariance(SEEN), format.group))) / error(format, weighted)
+    return error(format, compensate(WEIGHTS, format, covariance(SEEN).factor(format.group))) / error(format, weighted)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -57,22 +58,22 @@ def test_other_instruction_sets_do_as_well(name, monkeypatch):
 
 def test_a_fit_removes_errors_that_the_inputs_predict_and_does_not_learn_noise():
     x = SEEN[: 4 * COLUMNS]
-    with workers.start(2) as pool:
-        fitted = Covariance(x, pool)
-    factor = Factor(fitted.matrix, 32, fitted.power + fitted.added(FITTING))
 
     def predicted(errors):
-        return UNSEEN @ factor.solve(errors.T @ x / fitted.scale).T
+        with workers.start(2) as pool:
+            return UNSEEN @ Fit.to_outputs(x, errors, pool).move(0 * WEIGHTS, slice(None)).T
 
     assert predicted(np.random.default_rng(4).standard_normal((len(x), 37), np.float32)).var() < 0.01
     assert (predicted(x @ WEIGHTS.T) - UNSEEN @ WEIGHTS.T).var() < 0.2 * (UNSEEN @ WEIGHTS.T).var()
 
 
 def test_the_factor_agrees_with_lapack():
-    matrix = covariance(SEEN)
-    factor = Factor(matrix, 32)
-    assert np.allclose(factor.lower, np.linalg.cholesky(matrix[np.ix_(factor.order, factor.order)]), atol=1e-4)
-    assert np.allclose(factor.solve(WEIGHTS), np.linalg.solve(matrix, WEIGHTS.T).T, atol=1e-3)
+    with workers.start(2) as pool:
+        whole = covariance(SEEN[:1000]).extended(SEEN[1000:], pool)
+    factor, matrix = whole.factor(32), SEEN.T.astype(float) @ SEEN + np.diag(covariance(SEEN).added(ROUNDING))
+    scale = matrix.diagonal().mean()
+    assert np.allclose(factor.lower, np.linalg.cholesky(matrix[np.ix_(factor.order, factor.order)] / scale), atol=1e-4)
+    assert np.allclose(factor.solve(WEIGHTS) * scale, np.linalg.solve(matrix / scale, WEIGHTS.T).T, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_the_factor_agrees_with_lapack():
     ids=["none", "one", "zeros", "repeated", "one column", "huge"],
 )
 def test_singular_covariances_still_give_good_weights(x):
-    values = decoded(Q4_0, compensate(WEIGHTS, Q4_0, Factor(covariance(x), 32)))
+    values = decoded(Q4_0, compensate(WEIGHTS, Q4_0, covariance(x).factor(32)))
     assert np.linalg.norm(values - WEIGHTS) < 0.15 * np.linalg.norm(WEIGHTS)
 
 
@@ -89,5 +90,5 @@ def test_singular_covariances_still_give_good_weights(x):
 def test_degenerate_rows(format):
     rows = np.zeros((5, COLUMNS), np.float32)
     rows[1], rows[2], rows[3], rows[4, 100] = 1e-30, 0.5, -0.5, 3
-    values = decoded(format, compensate(rows, format, Factor(covariance(SEEN), format.group)))
+    values = decoded(format, compensate(rows, format, covariance(SEEN).factor(format.group)))
     assert not values[0].any() and np.abs(values - rows).max(1) == pytest.approx(0, abs=0.12)
