@@ -7,13 +7,12 @@ from the last column to the first, each can cancel what the errors before it add
 import numpy as np
 
 from qcandle.converter.calibration import rounding
+from qcandle.converter.calibration.polish import PANEL, Polisher
+from qcandle.converter.calibration.rounded import Rounded
 from qcandle.converter.calibration.workers import runs
-from qcandle.jit import isa
-from qcandle.quant import codec, quantizer
+from qcandle.quant import codec
 from qcandle.quant.formats import BlockFormat
 
-PANEL = 256  # columns per matrix product
-LANES = 16  # of the widest vectors
 STAGES = 32  # in which the rows of a head are rounded
 
 
@@ -44,10 +43,8 @@ class Factor:
             lower[stop:, start:stop] = panel[stop - start :] @ self._inverses[-1].T
         corners = np.stack([lower[at : at + group, at : at + group] for at in range(0, len(lower), group)])
         self.spreads = np.linalg.inv(corners).transpose(0, 2, 1).copy()
-        pivots = corners.diagonal(axis1=1, axis2=2)
-        self.shares = np.ascontiguousarray(corners.transpose(0, 2, 1) / pivots[:, :, None])
-        self.shares[:, range(group), range(group)] = np.square(pivots)
-        self.importance = np.square(pivots).ravel()[np.argsort(self.order)]
+        self.shares = rounding.shares(corners)
+        self.importance = np.square(lower.diagonal())[np.argsort(self.order)]
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
         """rows @ inverse(covariance)"""
@@ -60,41 +57,22 @@ class Factor:
         return x.take(np.argsort(self.order), 1)
 
 
-def compensate(values: np.ndarray, format: BlockFormat, factor: Factor) -> np.ndarray:
+def compensate(values: np.ndarray, format: BlockFormat, factor: Factor, polisher: Polisher | None = None) -> np.ndarray:
     """Finite float32 [rows, columns] to uint8 [rows, row bytes]."""
-    count, columns, size = *values.shape, format.group
-    values = np.pad(values, ((0, -count % LANES), (0, 0)))
-    rows, per_block = len(values), format.block // size
-    d = m = np.zeros((columns // format.block, rows), np.float32)
-    if format.scales:  # a block's own scales come first, and its groups then choose multiples of them
-        first = quantizer.fit(values, format, factor.importance)
-        d = first.d.reshape(rows, -1).T.copy()
-        m = m if first.m is None else first.m.reshape(rows, -1).T.copy()
-
-    errors = values.T[factor.order]  # a column holds its values until it is rounded
-    scales, mins = np.empty((2, columns // size, rows), np.float32)
-    codes, scratch = np.empty((columns, rows), np.uint8), np.empty((size, LANES), np.float32)
-    kernel, trials = rounding.round_group(isa.current(), format), rounding.trials(format)
-    for start, stop in reversed(_panels(columns)):
+    rounded, size = Rounded(values, format, factor.importance), format.group
+    errors = rounded.values[factor.order]  # a column holds its values until it is rounded
+    for start, stop in reversed(_panels(len(errors))):
         carried = factor.lower[stop:, start:stop].T @ errors[stop:]
         for at in reversed(range(start, stop, size)):
             end, place = at + size, at // size
             owed = carried[at - start : end - start] + factor.lower[end:stop, at:end].T @ errors[end:stop]
             wanted, group = errors[at:end] + factor.spreads[place] @ owed, factor.groups[place]
-            kernel(
-                rows, values=wanted, factor=factor.shares[place], d=d[group // per_block], m=m[group // per_block],
-                trials=trials, trial_count=len(trials), scratch=scratch,
-                scales=scales[group], mins=mins[group], codes=codes[at:end],
-            )  # fmt: skip
+            choice = rounded.choose(group, wanted, factor.shares[place])
+            rounded.codes[factor.order[at:end]], rounded.scales[group], rounded.mins[group] = choice
             errors[at:end] -= wanted
-
-    codes = codes[np.argsort(factor.order)].T.reshape(-1, format.block)
-    if format.scales:
-        integers = (field.T.reshape(-1, per_block).astype(np.int16) for field in (scales, mins))
-        blocks = codec.Blocks(d.T.ravel(), codes, m.T.ravel(), *integers)
-    else:
-        blocks = codec.Blocks(scales.T.ravel(), codes, mins.T.ravel())
-    return codec.pack(format, blocks).reshape(rows, -1)[:count]
+    if polisher:
+        polisher.polish(rounded, errors[np.argsort(factor.order)])
+    return rounded.pack()
 
 
 def compensate_heads(values: np.ndarray, format: BlockFormat, factor: Factor, costs: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.converter.calibration.compensation import Factor
+from qcandle.converter.calibration.polish import Polisher
 from qcandle.converter.calibration.workers import Workers
 
 
@@ -51,3 +52,6 @@ class Covariance:
 
     def factor(self, group: int, caution: Caution = ROUNDING) -> Factor:
         return Factor(self.matrix, self.added(caution), group)
+
+    def polisher(self, group: int) -> Polisher:
+        return Polisher(self.matrix, self.added(ROUNDING), group)

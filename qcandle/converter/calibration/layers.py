@@ -62,13 +62,14 @@ class _Calibration:
         covariance = fit.covariance.extended(x[followed:], self.workers) if fit else Covariance.of(x, self.workers)
         sizes = {self.formats[piece.name].group for piece in pieces}
         factors = {size: self.workers.start(covariance.factor, size) for size in sizes}
+        polishers = {size: covariance.polisher(size) for size in sizes if stakes.heads is None}
         head = 0 if stakes.heads is None else stakes.heads.shape[1]
 
         def work(piece: Piece, rows: slice) -> None:
             format, values = self.formats[piece.name], piece.floats(rows.start, rows.stop)
             values, factor = fit.move(values, rows) if fit else values, factors[format.group].result()
             if stakes.heads is None:
-                data = compensate(values, format, factor)
+                data = compensate(values, format, factor, polishers[format.group])
             else:
                 data = compensate_heads(values, format, factor, stakes.heads[rows.start // head : rows.stop // head])
             self.results[piece.name][1](piece.first + rows.start, data)

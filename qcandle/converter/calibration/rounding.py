@@ -34,9 +34,20 @@ def trials(format: BlockFormat) -> np.ndarray:
     return np.array([*rows, (0, 0, 1)], np.float32)
 
 
+def shares(lower: np.ndarray) -> np.ndarray:
+    """[groups, group, group], from the Cholesky factors of the groups' costs.
+
+    Above the diagonal is the share of each error that a value takes on, and on it the weight of its own miss.
+    """
+    pivots, places = lower.diagonal(axis1=1, axis2=2), range(lower.shape[1])
+    table = np.ascontiguousarray(lower.transpose(0, 2, 1) / pivots[:, :, None])
+    table[:, places, places] = np.square(pivots)
+    return table
+
+
 class Group:
-    def __init__(self, k: Machine, format: BlockFormat, values: Value, factor: Value, d: Value, m: Value) -> None:
-        self.k, self.format, self.values, self.factor, self.d, self.m = k, format, values, factor, d, m
+    def __init__(self, k: Machine, format: BlockFormat, values: Value, shares: Value, d: Value, m: Value) -> None:
+        self.k, self.format, self.values, self.shares, self.d, self.m = k, format, values, shares, d, m
         self.search = Search(k, format, values)
         self.least = self.most = self.value(0)
         for index in range(1, format.group):
@@ -73,31 +84,30 @@ class Group:
             x = self.value(index) if self.format.m is None else self.value(index) - offset
             sums = [x, k.zeros()]  # two chains, for speed
             for done, error in errors.items():
-                sums[done & 1] = k.fma(error, k.load(self.factor + 4 * (index * size + done), F32), sums[done & 1])
+                sums[done & 1] = k.fma(error, k.load(self.shares + 4 * (index * size + done), F32), sums[done & 1])
             wanted = sums[0] + sums[1]
             scaled.insert(0, wanted * inverse)
             rounded = self.search.nearest(scaled[0]) * step
             stored.insert(0, rounded + offset)
             errors[index], miss = x - rounded, wanted - rounded
-            cost = k.fma(miss * miss, k.load(self.factor + 4 * (index * size + index), F32), cost)
+            cost = k.fma(miss * miss, k.load(self.shares + 4 * (index * size + index), F32), cost)
         return cost, scaled, stored
 
 
 @Kernel
 def round_group(
     k: Machine, format: BlockFormat, /, rows: Value, *,
-    values: Value, factor: Value, d: Value, m: Value, trials: Value, trial_count: Value, scratch: Value,
+    values: Value, shares: Value, d: Value, m: Value, trials: Value, trial_count: Value, scratch: Value,
     scales: Value, mins: Value, codes: Value,
 ) -> None:  # fmt: skip
     """`values` and `codes` are [group, rows], and `values` are replaced by what is stored. `rows` fills whole vectors.
 
-    `factor` is [group, group]: above the diagonal the share of each error that a value takes on, and on it the weight
-    of its own miss. `d`, `m`, `scales` and `mins` are float32 [rows].
+    `shares` is one group's. `d`, `m`, `scales` and `mins` are float32 [rows].
     """
     with k.loop(0, rows, k.lanes) as row:
         with k.loop(0, format.group) as index:  # side by side, since rows that far apart evict each other
             k.store(scratch + index * (4 * k.lanes), k.load(values + (index * rows + row) * 4, k.floats))
-        group = Group(k, format, scratch, factor, k.load(d + row * 4, k.floats), k.load(m + row * 4, k.floats))
+        group = Group(k, format, scratch, shares, k.load(d + row * 4, k.floats), k.load(m + row * 4, k.floats))
         best = Best(k, k.zeros(), k.zeros())
         with k.loop(0, trial_count) as trial:
             *numbers, relative = (k.load(trials + trial * 12 + 4 * place, F32) for place in range(3))
