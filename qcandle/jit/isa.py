@@ -26,12 +26,14 @@ class Isa:
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
-_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
+_VNNI = (*_V4, "avx512vnni")
 
 ISAS = {
     isa.name: isa
     for isa in (  # best first
-        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", _V4, stream_level=2, few=16, prefetch_inputs=True),
+        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", _VNNI, stream_level=2, few=16, prefetch_inputs=True),
+        Isa("avx512", "x86", 16, 32, "pairs", "x86-64-v4", _V4),
         Isa("avxvnni", "x86", 8, 16, "vnni", "x86-64-v3", (*_V3, "avxvnni")),
         Isa("avx2", "x86", 8, 16, "pairs", "x86-64-v3", _V3),
         Isa("neon", "arm", 4, 32, "sdot", "generic", ("dotprod",)),
@@ -132,7 +134,8 @@ class Machine(Code):
             case "vnni":  # in the operand types of older LLVM releases, which newer ones accept too
                 return self.call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", self.ints, total, codes, values)
             case "pairs":
-                pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", I16.of(16), codes.view(I8), values.view(I8))
+                name = "avx2.pmadd.ub.sw" if self.lanes == 8 else "avx512.pmaddubs.w.512"
+                pairs = self.call(f"llvm.x86.{name}", I16.of(2 * self.lanes), codes.view(I8), values.view(I8))
                 return (total.view(I16) + pairs).view(I32)
             case "sdot":
                 return self.call(
@@ -144,8 +147,9 @@ class Machine(Code):
 
     def signed_pairs(self, codes: Value, values: Value) -> Value:
         """What `pairs` gives for signed codes: the signs move to `values`."""
-        moved = self.call("llvm.x86.avx2.psign.b", I8.of(32), values.view(I8), codes.view(I8))
-        return self.dot(self.constant(self.ints, 0), abs(codes.view(I8)).view(I32), moved.view(I32))
+        a, b = codes.view(I8), values.view(I8)
+        moved = self.call("llvm.x86.avx2.psign.b", a.type, b, a) if self.lanes == 8 else (a < 0).where(-b, b)
+        return self.dot(self.constant(self.ints, 0), abs(a).view(I32), moved.view(I32))
 
     def dot_words(self, a: Value, b: Value) -> Value:
         """In each lane, the sum of the products of two int16 pairs."""

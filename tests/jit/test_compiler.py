@@ -44,6 +44,7 @@ def test_exp(instruction_set):
 
 DOT_PRODUCTS = {
     "avx512vnni": "vpdpbusd\t%zmm",
+    "avx512": "vpmaddubsw\t%zmm",
     "avxvnni": "{vex}\tvpdpbusd\t%ymm",
     "avx2": "vpmaddubsw",
     "neon": "sdot",

@@ -66,7 +66,7 @@ class Operands:
             case "mins":
                 return panel.minimum(2 * index, 2)
             case "scale" if self.narrow:  # both halves multiply an int16 sum
-                return panel.scale(index).view(I16).pick(lane & ~1 for lane in range(16)).view(I32)
+                return panel.scale(index).view(I16).pick(lane & ~1 for lane in range(2 * self.k.lanes)).view(I32)
             case "scale":
                 return panel.scale(index).to(F32)
         return panel.d() if name == "d" else panel.m()
