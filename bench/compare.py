@@ -12,7 +12,7 @@ from statistics import median
 import child
 import peer
 
-from qcandle import system
+from qcandle.base import system
 from qcandle.jit import isa
 from qcandle.kernels.cpu import ceilings
 

@@ -9,7 +9,7 @@ from statistics import median
 
 from compare import ours
 
-from qcandle import system
+from qcandle.base import system
 
 
 def rates(model: str, threads: int, neighbours: int) -> list[float]:

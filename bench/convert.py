@@ -15,7 +15,7 @@ from pathlib import Path
 import child
 import peer
 
-from qcandle import report, system
+from qcandle.base import report, system
 
 
 def ours(source: object, args: argparse.Namespace, folder: Path) -> tuple[float, int]:

@@ -13,12 +13,12 @@ import time
 import numpy as np
 
 import qcandle
-from qcandle.benchmark import Benchmark, Workload
-from qcandle.engine import Feed, Sequence
-from qcandle.generation.drafters import DraftModel
-from qcandle.generation.sampler import Sampler
-from qcandle.generation.settings import Settings
-from qcandle.generation.speculation import Speculator
+from qcandle.measure.benchmark import Benchmark, Workload
+from qcandle.runtime.engine import Feed, Sequence
+from qcandle.tasks.generation.drafters import DraftModel
+from qcandle.tasks.generation.sampler import Sampler
+from qcandle.tasks.generation.settings import SamplingSettings
+from qcandle.tasks.generation.speculation import Speculator
 
 TEXT = (
     "The town libary opened in 1924, in a brick building that had once been a grain store. For its first ten years it "
@@ -41,7 +41,7 @@ def overhead(args):
         def bare(run):
             sequence = Sequence()
             for token in range(args.tokens):
-                model._engine.step([Feed(sequence, [token])])
+                model._loaded.engine.step([Feed(sequence, [token])])
 
         def sampled(run):
             list(model.stream("Once", max_tokens=args.tokens, seed=run, logit_bias=endless))
@@ -59,7 +59,7 @@ def overhead(args):
 def batch(args):
     """Decode rates over all the sequences, alternately."""
     with qcandle.load(args.model, threads=args.threads) as model:
-        works = [Benchmark(model._engine, Workload("decode", args.tokens, sequences=count)) for count in (1, 8)]
+        works = [Benchmark(model._loaded.engine, Workload("decode", args.tokens, sequences=count)) for count in (1, 8)]
         rounds = [[work.rate() for work in works] for _ in range(args.repetitions)]
     one, eight = map(statistics.median, zip(*rounds, strict=True))
     ratios = sorted(b / a for a, b in rounds)
@@ -79,7 +79,7 @@ def sampler(args):
         "top-p 0.95 alone": {"temperature": 1, "top_k": 0, "min_p": 0},
         "no filter": {"temperature": 1, "top_k": 0, "min_p": 0, "top_p": 1},
     }.items():
-        chooser, seconds = Sampler(Settings().updated(changes), 0), []
+        chooser, seconds = Sampler(SamplingSettings().updated(changes), 0), []
         for logits in map(np.copy, rows):
             start = time.perf_counter()
             chooser.sample(logits, history)
@@ -90,7 +90,7 @@ def sampler(args):
 def speculation(args):
     """Decode rates after the prompt. Each run starts with nothing learned, and must give plain decoding's tokens."""
     with qcandle.load(args.model, threads=args.threads, lookup=True, draft=args.draft) as model:
-        scheduler = model._scheduler
+        scheduler = model._loaded.scheduler
         drafters = {"draft" if isinstance(d, DraftModel) else "lookup": d for d in scheduler._speculator._drafters}
         model.generate("Warm up " * 8, max_tokens=12)
         for task in args.task or TASKS:

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 from random_models import random_model
 
-from qcandle import devices, models
-from qcandle.benchmark import Benchmark, Workload
-from qcandle.engine import Feed, Sequence
+from qcandle import models
+from qcandle.measure.benchmark import Benchmark, Workload
+from qcandle.runtime import devices
+from qcandle.runtime.engine import Feed, Sequence
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))

@@ -20,8 +20,8 @@ import peer
 import qcandle
 from qcandle import models
 from qcandle.converter.mixes import FILE_TYPES
-from qcandle.devices import create_engine
 from qcandle.loaders.gguf import read_gguf
+from qcandle.runtime.devices import create_engine
 
 sys.path[0] = str(Path(__file__).parents[1])
 from tests.support.oracles import llama_cpp_logits, mean_divergence  # noqa: E402

@@ -22,9 +22,11 @@ import peer
 from quality_texts import KINDS, texts
 
 import qcandle
-from qcandle import models, perplexity, system
-from qcandle.devices import create_engine
+from qcandle import models
+from qcandle.base import system
 from qcandle.loaders.gguf import read_gguf
+from qcandle.measure import perplexity
+from qcandle.runtime.devices import create_engine
 from qcandle.text import chunks
 
 

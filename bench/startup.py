@@ -11,7 +11,7 @@ from statistics import median
 
 import child
 
-from qcandle import system
+from qcandle.base import system
 
 PROMPT = "The capital of France is"
 PEER = """import sys, llama_cpp

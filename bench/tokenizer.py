@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tokenizers
 
-from qcandle.resolve import tokenizer_metadata
+from qcandle.api.resolve import tokenizer_metadata
 from qcandle.text.tokenizer import Tokenizer
 
 SIZES = (250_000, 500_000, 1_000_000)  # characters

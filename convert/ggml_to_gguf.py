@@ -5,9 +5,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from qcandle.api.conversion import Conversion
 from qcandle.cli import guarded
 from qcandle.cli.convert import finish
-from qcandle.converter.conversion import Conversion
 from qcandle.loaders.json_file import read_json
 
 

@@ -4,9 +4,9 @@
 import argparse
 import sys
 
+from qcandle.api.conversion import Conversion
 from qcandle.cli import guarded
 from qcandle.cli.convert import byte_count, finish
-from qcandle.converter.conversion import Conversion
 from qcandle.converter.plan import plan_types
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.locate import home

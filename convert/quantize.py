@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from qcandle.api.conversion import Conversion
+from qcandle.base.errors import QcandleError
+from qcandle.calibration.recipe import Recipe
 from qcandle.cli import guarded
 from qcandle.cli.convert import finish, tensor_type
 from qcandle.converter import mixes
-from qcandle.converter.calibration.recipe import Recipe
-from qcandle.converter.conversion import Conversion
-from qcandle.errors import QcandleError
 from qcandle.loaders import gguf
 from qcandle.quant.formats import writable
 

@@ -9,9 +9,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from qcandle import __version__
-from qcandle.errors import QcandleError
-from qcandle.report import log
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
+from qcandle.base.version import VERSION
 
 COMMANDS = {
     "chat": "chat with a model, or get one answer",
@@ -64,7 +64,7 @@ def guarded(action: Callable[[], object]) -> int:
 
 def _dispatch(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="qcandle", description="Convert, run and benchmark quantized GGUF models.")
-    parser.add_argument("--version", action="version", version=f"qcandle {__version__}")
+    parser.add_argument("--version", action="version", version=f"qcandle {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from qcandle import system
-from qcandle.benchmark import Benchmark, Workload
+from qcandle.base import system
+from qcandle.base.errors import QcandleError
 from qcandle.cli.options import add_model_options, load_model
-from qcandle.errors import QcandleError
+from qcandle.measure.benchmark import Benchmark, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,14 +61,14 @@ def run(args: argparse.Namespace) -> None:
     for name in args.models:
         with load_model(args, name) as model:
             for workload in workloads:
-                benchmark = Benchmark(model._engine, workload, args.kv_type)
+                benchmark = Benchmark(model.engine, workload, args.kv_type)
                 rate, stddev, read = benchmark.measure(args.repetitions)
                 row = {"model": name, **vars(workload), "tokens_per_second": rate, "stddev": stddev}
                 row |= {
                     "gigabytes_per_second": read and read / 1e9,
                     "threads": args.threads or system.default_threads(),
                 }
-                row |= {"device": model._engine.backend.device}
+                row |= {"device": model.engine.backend.device}
                 if args.profile:
                     row["profile"] = [cost._asdict() for cost in benchmark.profile()]
                 if not args.json:

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from qcandle import cache
+from qcandle.base import cache
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log, size
 from qcandle.cli.listing import table
-from qcandle.errors import QcandleError
-from qcandle.report import log, size
 
 # QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
 _MODEL = re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?")

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.cli import options, streams
 from qcandle.cli.session import Session
-from qcandle.errors import QcandleError
-from qcandle.report import log
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 
@@ -28,12 +28,12 @@ def run(args: argparse.Namespace) -> None:
     if not interactive and not question.strip():
         raise QcandleError("There is nothing to answer. Give a question with -p TEXT, or pipe one in.")
     with options.load_model(args, args.model) as model:
-        session = Session(model._generator, changes, args.system)
+        session = Session(model.generator, changes, args.system)
         if interactive and sys.stdin is not None:
             from qcandle.cli.repl import converse
 
-            model._generator.template.render([{"role": "user", "content": "Hello"}])  # fails before anything is typed
-            log.info("Chatting with %s. /help for help, Ctrl-D to leave.", model._name)
+            model.generator.template.render([{"role": "user", "content": "Hello"}])  # fails before anything is typed
+            log.info("Chatting with %s. /help for help, Ctrl-D to leave.", model.name)
             converse(session)
         else:
             log.info("%s", streams.timings(session.ask(question)))

@@ -5,14 +5,14 @@ import re
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
+from qcandle.base.report import size
+from qcandle.calibration.recipe import DEFAULT_TOKENS, Recipe
 from qcandle.cli.listing import table
 from qcandle.cli.options import add_legacy_options
-from qcandle.converter.calibration.recipe import DEFAULT_TOKENS, Recipe
 from qcandle.converter.mixes import MIXES
-from qcandle.report import size
 
 if TYPE_CHECKING:
-    from qcandle.converter.conversion import Conversion
+    from qcandle.api.conversion import Conversion
 
 
 def byte_count(text: str) -> int:
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from qcandle.converter.conversion import Conversion
+    from qcandle.api.conversion import Conversion
 
     settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
@@ -76,7 +76,7 @@ def finish(
     overwrite: bool = True,
 ) -> None:
     """Writes the file and prints its path, or prints the plan."""
-    from qcandle.converter.conversion import summary
+    from qcandle.api.conversion import summary
 
     conversion.calibrate(output, split_size, threads, overwrite, dry_run)
     parts = conversion.lay_out(output, split_size)

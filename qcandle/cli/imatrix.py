@@ -5,7 +5,7 @@ import os
 from itertools import islice
 from pathlib import Path
 
-from qcandle import report
+from qcandle.base import report
 from qcandle.cli import options, texts
 
 TOKENS = 8192  # go through the model together
@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from qcandle import resolve
+    from qcandle.api import resolve
+    from qcandle.calibration import imatrix, workers
     from qcandle.converter import writer
-    from qcandle.converter.calibration import imatrix, workers
 
     texts.check(args, least_length=1)
     output = Path(os.path.expanduser(args.output))

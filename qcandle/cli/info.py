@@ -5,9 +5,11 @@ import contextlib
 import itertools
 import platform
 
-from qcandle import __version__, cache, devices, report, system
-from qcandle.errors import QcandleError
+from qcandle.base import cache, report, system
+from qcandle.base.errors import QcandleError
+from qcandle.base.version import VERSION
 from qcandle.jit import isa
+from qcandle.runtime import devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         with contextlib.suppress(OSError):
             size += path.stat().st_size if path.is_file() else 0
     lines = [
-        ("qcandle", f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"),
+        ("qcandle", f"{VERSION}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"),
         ("CPU", system.cpu_name()),
         ("Instruction set", f"{isa.current().name} (available: {', '.join(each.name for each in isa.available())})"),
         ("Threads", str(system.default_threads())),

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from qcandle import loaders, models
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import size
 from qcandle.cli.listing import printable, table
 from qcandle.converter.checkpoint import from_checkpoint
-from qcandle.errors import QcandleError
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
-from qcandle.report import size
 
 SHOWN = 6  # values of an array, and rows and columns of a tensor
 

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 
 if TYPE_CHECKING:
-    from qcandle.model import Model
+    from qcandle.api.loaded import LoadedModel
 
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
@@ -67,25 +67,26 @@ def add_template_options(parser: argparse.ArgumentParser) -> None:
     add("--template-arg", action="append", metavar="KEY=VALUE", help="such as enable_thinking=false; may be repeated")
 
 
-def load_model(args: argparse.Namespace, model: str) -> "Model":
-    from qcandle.model import load
+def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
+    from qcandle.api import loaded
 
     options = {name: getattr(args, name) for name in _LOAD_OPTIONS if name in args}
-    return load(
+    return loaded.load_model(
         model, template_args=dict(map(_template_argument, getattr(args, "template_arg", None) or ())), **options
     )
 
 
 def setting_changes(args: argparse.Namespace) -> dict[str, Any]:
     """Checked here, so that a mistake does not have to wait for a model to load."""
-    from qcandle.generation.settings import SettingError, Settings
+    from qcandle.base.errors import SettingError
     from qcandle.loaders.json_file import read_json
+    from qcandle.tasks.generation.settings import SamplingSettings
 
     changes = {name: getattr(args, name) for name in ("max_tokens", *SAMPLING, "stop")}
     if getattr(args, "json_schema", None):
         changes["json_schema"] = read_json(args.json_schema)
     try:
-        Settings().updated(changes)
+        SamplingSettings().updated(changes)
     except SettingError as error:
         raise QcandleError(str(error).replace(error.name, "--" + error.name.replace("_", "-"), 1)) from None
     return changes

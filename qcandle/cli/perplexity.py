@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import json
 
-from qcandle import report
+from qcandle.base import report
+from qcandle.base.errors import QcandleError
 from qcandle.cli import options, texts
 from qcandle.cli.listing import table
-from qcandle.errors import QcandleError
-from qcandle.kernels.backend import CacheType
+from qcandle.kernels.backend import KVType
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from qcandle import models, perplexity, resolve
-    from qcandle.devices import create_engine
+    from qcandle import models
+    from qcandle.api import resolve
+    from qcandle.measure import perplexity
+    from qcandle.runtime.devices import create_engine
 
     texts.check(args, least_length=3)
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}
@@ -38,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         engines = []
         where = {"device": args.device, "threads": args.threads, "gpu_layers": args.gpu_layers}
         for file in files:
-            kv_type: CacheType = args.kv_type if file is files[0] else "f16"
+            kv_type: KVType = args.kv_type if file is files[0] else "f16"
             engines.append(create_engine(*models.build(file, length), kv_type=kv_type, **where))
             stack.callback(engines[-1].close)
         advance = stack.enter_context(report.progress("Scoring", count))

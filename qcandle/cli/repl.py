@@ -11,10 +11,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from qcandle import cache
+from qcandle.base import cache
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.cli.session import HELP, Session
-from qcandle.errors import QcandleError
-from qcandle.report import log
 
 QUOTES = '"""'
 

@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import sys
 
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.cli import options, streams
-from qcandle.errors import QcandleError
-from qcandle.report import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +22,11 @@ def run(args: argparse.Namespace) -> None:
     if prompt is None:
         raise QcandleError("There is no text to continue. Give it with -p TEXT, or pipe it in.")
     with options.load_model(args, args.model) as model:
-        generator = model._generator
+        generator = model.generator
         job = generator.job(prompt, generator.defaults.updated(changes))
         if sys.stdout.isatty() and job.prompt_length < streams.LONG_PROMPT:  # so that it reads as one text
             print(prompt, end="", file=sys.stderr, flush=True)
         with contextlib.closing(streams.pieces(generator, job)) as stream:
             streams.write_plain(("", piece) for piece in stream)
-        streams.note_limit(job.result(), model.context)
+        streams.note_limit(job.result(), model.engine.context)
         log.info("%s", streams.timings(job.result()))

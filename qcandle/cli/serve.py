@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 import os
 
+from qcandle.base.checks import checked_number
+from qcandle.base.errors import QcandleError
 from qcandle.cli import options
-from qcandle.errors import QcandleError
-from qcandle.generation.settings import checked_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> None:
         raise QcandleError("--api-key is empty, which would protect nothing. Give a key, or leave the flag out.")
     access = Access(args.api_key or os.environ.get("QCANDLE_API_KEY"), [url.rstrip("/") for url in args.allow_origin])
     with hosting.listen(args.host, args.port) as listener, options.load_model(args, args.model) as model:
-        generator = model._generator
-        hosting.serve(listener, generator, model._name, generator.defaults.updated(changes), access, queue)
+        generator = model.generator
+        hosting.serve(listener, generator, model.name, generator.defaults.updated(changes), access, queue)

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.cli import streams
 from qcandle.cli.options import SAMPLING
-from qcandle.errors import QcandleError
-from qcandle.generation.generator import Generator
-from qcandle.generation.result import Completion
-from qcandle.generation.settings import Settings
-from qcandle.report import log
+from qcandle.tasks.generation.generator import Generator
+from qcandle.tasks.generation.result import Completion
+from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text.template_files import read_text
 
 Messages = list[dict[str, Any]]
@@ -63,10 +63,10 @@ class Session:
             raise QcandleError(f"There is no command {name}. /help lists them; a leading space sends it as text.")
         actions[name](argument.strip())
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> SamplingSettings:
         return self._generator.defaults.updated(self._changes)
 
-    def _answer(self, messages: Messages, settings: Settings) -> Completion:
+    def _answer(self, messages: Messages, settings: SamplingSettings) -> Completion:
         """An error leaves the conversation as it was. After Ctrl-C it has as much of the answer as there is."""
         job, answer = self._generator.chat_job(messages, settings), []
 

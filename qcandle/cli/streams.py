@@ -6,12 +6,12 @@ import sys
 from collections import abc
 from collections.abc import Callable, Iterator
 
-from qcandle import report
-from qcandle.errors import QcandleError
-from qcandle.generation.generator import Generator
-from qcandle.generation.job import Job
-from qcandle.generation.result import Completion
-from qcandle.generation.thinking import ThinkingSplitter
+from qcandle.base import report
+from qcandle.base.errors import QcandleError
+from qcandle.tasks.generation.generator import Generator
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.result import Completion
+from qcandle.tasks.generation.thinking import ThinkingSplitter
 
 LONG_PROMPT = 256  # tokens to process, from which progress is shown
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 
 if TYPE_CHECKING:
     from qcandle.loaders.model_file import ModelFile

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import ModelFile
 from qcandle.loaders.safetensors import read_safetensors
 from qcandle.models import ARCHITECTURES, build, rope, transforms
 from qcandle.models.architecture import Architecture, Weight
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 from qcandle.models.weights import refuse_unused, take
 from qcandle.quant.tensor import Tensor
 
@@ -30,7 +30,7 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     architecture, config = read_config(folder)
     values = architecture.from_config(config)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
-    settings = Settings(str(folder), values, f"{architecture.name}.")
+    settings = ConfigReader(str(folder), values, f"{architecture.name}.")
     hp = Hyperparameters.read(settings)
 
     tied = config.flag("tie_word_embeddings", True)
@@ -49,12 +49,12 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     return file
 
 
-def read_config(folder: Path) -> tuple[Architecture, Settings]:
+def read_config(folder: Path) -> tuple[Architecture, ConfigReader]:
     """The architecture and the text model's config. It needs no weights, so it can refuse before a download."""
     path = folder / "config.json"
     if not path.exists():
         raise QcandleError(f"{folder} has no config.json. Give the folder of a Hugging Face model, or a GGUF file.")
-    config = Settings(str(path), read_json(path))
+    config = ConfigReader(str(path), read_json(path))
     kind = config.text("model_type")
     for architecture in ARCHITECTURES.values():
         if kind in architecture.model_types:
@@ -82,7 +82,9 @@ def _plain_names(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _converted(settings: Settings, hp: Hyperparameters, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:
+def _converted(
+    settings: ConfigReader, hp: Hyperparameters, row: Weight, stored: dict[str, Tensor], source: str
+) -> Tensor:
     tensor = take(settings, stored, source, row.shape[::-1] if row.transform is transforms.transpose else row.shape)
     if len(row.shape) == 1:
         tensor = transforms.as_float32(tensor)

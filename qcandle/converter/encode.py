@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.quant import formats
 from qcandle.quant.formats import F16, BlockFormat, FloatFormat, Format
 from qcandle.quant.tensor import Tensor

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.locate import canonical
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import F16, WRITABLE, Format

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.converter import mixes
-from qcandle.errors import QcandleError
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
 from qcandle.quant.formats import F32, FORMATS, FloatFormat, Format
 from qcandle.quant.tensor import Tensor
-from qcandle.report import log
 
 Plan = dict[str, Format]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from qcandle import loaders
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import ggml, gguf, llama2c
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.locate import locate, model_name
 from qcandle.loaders.model_file import Metadata, ModelFile
-from qcandle.report import log
 
 _SAMPLING: dict[str, tuple[str, type, float]] = {  # by generation_config.json's name: GGUF key, type, largest value
     "temperature": ("temp", float, 1e6),

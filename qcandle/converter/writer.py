@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qcandle import report, system
-from qcandle.errors import QcandleError
+from qcandle.base import report, system
+from qcandle.base.errors import QcandleError
 from qcandle.loaders import gguf
 from qcandle.loaders.model_file import Metadata
 from qcandle.quant.tensor import Tensor

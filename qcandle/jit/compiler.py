@@ -12,14 +12,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from qcandle import cache
+from qcandle.base import cache, sources
+from qcandle.base.report import log
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import F32, Value
-from qcandle.report import log
 
 Real = Annotated[Value, "float32"]
 
-_SOURCES = ("jit/*.py", "quant/*.py", "kernels/*.py", "kernels/cpu/*.py")
 _lock = threading.Lock()  # LLVM's context is not thread-safe
 _loaded: dict[tuple, "Compiled"] = {}
 
@@ -124,13 +123,10 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def _source_digest(own_file: str = "") -> str:
-    """Covers LLVM, the platform, and all the code that a kernel can be built from."""
-    if own_file:
-        return cache.digest(_source_digest(), Path(own_file).read_bytes())
-    root = Path(__file__).parent.parent
-    sources = (path.read_bytes() for pattern in _SOURCES for path in sorted(root.glob(pattern)))
-    return cache.digest(repr(_llvm().llvm_version_info), _llvm().get_process_triple(), *sources)
+def _source_digest(own_file: str) -> str:
+    """Covers LLVM, the platform, and all the code that a kernel in that file can be built from."""
+    files = sorted(sources.imported_files(Path(own_file), Path(__file__)))
+    return cache.digest(repr(_llvm().llvm_version_info), _llvm().get_process_triple(), *map(sources.digest, files))
 
 
 @functools.cache

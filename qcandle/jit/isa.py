@@ -6,8 +6,8 @@ import platform
 from dataclasses import dataclass
 from typing import Literal
 
-from qcandle import system
-from qcandle.errors import QcandleError
+from qcandle.base import system
+from qcandle.base.errors import QcandleError
 from qcandle.jit.vector import F32, HALF, I8, I16, I32, Code, Operand, Value
 
 

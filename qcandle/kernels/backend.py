@@ -8,7 +8,7 @@ import numpy as np
 PAGE = 64
 """Positions in one page of the KV cache."""
 
-CacheType = Literal["f16", "q8_0"]
+KVType = Literal["f16", "q8_0"]
 CACHE_BITS: dict[str, float] = {"f16": 16, "q8_0": 8.5}
 
 Page = Any

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qcandle.kernels.backend import Backend, Batch, Page
-from qcandle.kernels.program import Program
+from qcandle.program.ops import Program
 
 
 class SplitBackend:

@@ -2,11 +2,11 @@
 
 import os
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import gguf
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.model_file import ModelFile
-from qcandle.report import log
 
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a pickled PyTorch checkpoint, which is never opened",

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from qcandle import system
-from qcandle.errors import QcandleError
+from qcandle.base import system
+from qcandle.base.errors import QcandleError
 from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
 

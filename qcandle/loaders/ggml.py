@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import binary, legacy
 from qcandle.loaders.gguf import tensor_format
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Format
 from qcandle.quant.tensor import Tensor
-from qcandle.report import log
 
 CONTAINERS = {b"lmgg": ("GGML", (0,)), b"fmgg": ("GGMF", (1,)), b"tjgg": ("GGJT", (1, 2, 3))}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders import binary
 from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.quant import formats

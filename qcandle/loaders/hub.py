@@ -8,10 +8,10 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import gguf, safetensors
 from qcandle.loaders.json_file import read_json
-from qcandle.report import log
 
 Vet = Callable[[Path], object]
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.binary import impostor
 
 

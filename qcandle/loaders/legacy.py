@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.model_file import Metadata
 

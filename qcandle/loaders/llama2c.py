@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import binary, legacy
 from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.quant.formats import F32, Q8_0, Format
 from qcandle.quant.tensor import Tensor
-from qcandle.report import log
 
 MAGIC = b"24ka"
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders import gguf
 from qcandle.quant.formats import spelling
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders import binary
 from qcandle.loaders.json_file import parse_json, read_json
 from qcandle.quant.formats import BF16, F16, F32, Format

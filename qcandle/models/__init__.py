@@ -4,15 +4,15 @@ from collections.abc import Sized
 from itertools import chain
 from numbers import Integral
 
-from qcandle.errors import QcandleError
-from qcandle.kernels.graph import Graph
-from qcandle.kernels.program import Program
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.models import falcon, gemma, gpt2, llama, phi3, qwen, rope, smollm3, weights
 from qcandle.models.architecture import Architecture, Weight
+from qcandle.models.config_reader import LARGEST, ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import LARGEST, Settings
-from qcandle.report import log
+from qcandle.program.graph import Graph
+from qcandle.program.ops import Program
 
 ARCHITECTURES = {
     value.name: value
@@ -52,8 +52,8 @@ def tensor_shapes(metadata: Metadata, tied: bool = False) -> dict[str, tuple[int
     return {row.name: row.shape for row in rows if not row.optional or (row.name == "output.weight" and not tied)}
 
 
-def _identify(file: ModelFile) -> tuple[Architecture, Settings]:
-    general = Settings(file.name, file.metadata)
+def _identify(file: ModelFile) -> tuple[Architecture, ConfigReader]:
+    general = ConfigReader(file.name, file.metadata)
     if general.text("general.type", "model") == "adapter":
         raise QcandleError(f"{file.name} is a LoRA adapter, not a model. Merge it into its base model first.")
     if "general.architecture" not in general:
@@ -69,7 +69,7 @@ def _identify(file: ModelFile) -> tuple[Architecture, Settings]:
     values["fused_qkv"] = "blk.0.attn_qkv.weight" in file.tensors
     if "vocab_size" not in values and "token_embd.weight" in file.tensors:
         values["vocab_size"] = file.tensors["token_embd.weight"].rows
-    return ARCHITECTURES[name], Settings(file.name, values, prefix).with_defaults(ARCHITECTURES[name].defaults)
+    return ARCHITECTURES[name], ConfigReader(file.name, values, prefix).with_defaults(ARCHITECTURES[name].defaults)
 
 
 def _checked(context: int, architecture: Architecture, hp: Hyperparameters) -> int:

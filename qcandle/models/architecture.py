@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from qcandle.kernels.graph import Graph, Node
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 from qcandle.models.transforms import Transform
+from qcandle.program.graph import Graph, Node
 
 Bias = Literal["optional", "required"] | None
 
@@ -39,7 +39,7 @@ class Architecture:
     name: str  # general.architecture
     weights: Callable[[Hyperparameters], list[Weight]]
     forward: Callable[[Graph, Hyperparameters, Weights], Node]
-    from_config: Callable[[Settings], dict[str, Any]]  # to GGUF settings, without the architecture's prefix
+    from_config: Callable[[ConfigReader], dict[str, Any]]  # to GGUF settings, without the architecture's prefix
     model_types: Mapping[str, Mapping[str, Any]]  # each with the values that its config.json may leave out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the settings that its GGUF files may leave out
     rope: Literal["interleaved", "halves"] | None = "halves"

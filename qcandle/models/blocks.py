@@ -1,9 +1,9 @@
 """The rows of tables and the pieces of `forward` that the families share."""
 
-from qcandle.kernels.graph import Graph, Node
 from qcandle.models.architecture import Bias, Weight, Weights
 from qcandle.models.hyperparameters import Hyperparameters
 from qcandle.models.transforms import Transform
+from qcandle.program.graph import Graph, Node
 
 
 def embeddings(hp: Hyperparameters, source: str = "embed_tokens") -> list[Weight]:

@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 
 from qcandle.models import rope
+from qcandle.models.config_reader import LARGEST, ConfigReader
 from qcandle.models.hyperparameters import MOST, periodic
-from qcandle.models.settings import LARGEST, Settings
 
 GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 """All run as the tanh form, which is within 5e-4 of the exact one."""
 
 
-def layer_count(config: Settings) -> int:
+def layer_count(config: ConfigReader) -> int:
     return config.integer("num_hidden_layers", high=MOST)
 
 
-def renamed(config: Settings, **older: str) -> Settings:
+def renamed(config: ConfigReader, **older: str) -> ConfigReader:
     """Gives each key that is absent the value that the config has under its `older` name."""
     return config.with_defaults({key: config.values[old] for key, old in older.items() if old in config})
 
 
-def sizes(config: Settings) -> dict[str, Any]:
+def sizes(config: ConfigReader) -> dict[str, Any]:
     width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_size = config.integer("head_dim", width // heads, high=MOST)
     return {
@@ -38,14 +38,14 @@ def sizes(config: Settings) -> dict[str, Any]:
     }
 
 
-def rotary_decoder(config: Settings) -> dict[str, Any]:
+def rotary_decoder(config: ConfigReader) -> dict[str, Any]:
     """The sizes, RMS norm and RoPE of Llama and its descendants."""
     settings = sizes(config)
     settings["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6, low=0, high=1)
     return settings | rope.from_config(config, settings["attention.key_length"])
 
 
-def window(config: Settings, sliding: Sequence[bool] | None = None, period: int = 0) -> dict[str, Any]:
+def window(config: ConfigReader, sliding: Sequence[bool] | None = None, period: int = 0) -> dict[str, Any]:
     """`sliding` has a flag per layer, for a config with no `layer_types`. GGUF readers assume `period`."""
     layers, size = layer_count(config), config.integer("sliding_window", 0, low=0)
     if "layer_types" in config:
@@ -56,6 +56,6 @@ def window(config: Settings, sliding: Sequence[bool] | None = None, period: int 
     return {"attention.sliding_window": size, "attention.sliding_window_pattern": np.array(sliding)}
 
 
-def experts(config: Settings) -> dict[str, Any]:
+def experts(config: ConfigReader) -> dict[str, Any]:
     count = config.integer("num_local_experts" if "num_local_experts" in config else "num_experts", high=MOST)
     return {"expert_count": count, "expert_used_count": config.integer("num_experts_per_tok", high=count)}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from qcandle.kernels.graph import Graph, Node
 from qcandle.models import blocks, config, rope
 from qcandle.models.architecture import Architecture, Weight, Weights
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 from qcandle.models.transforms import ungroup
+from qcandle.program.graph import Graph, Node
 
 
 def _weights(hp: Hyperparameters) -> list[Weight]:
@@ -34,7 +34,7 @@ def _forward(g: Graph, hp: Hyperparameters, w: Weights) -> Node:
     return g.linear(g.layer_norm(x, w.output_norm, w.output_norm_bias, hp.norm_eps), w.output or w.token_embd)
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     source = config.renamed(
         source,
         num_hidden_layers="n_layer",

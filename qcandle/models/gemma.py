@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from qcandle.kernels.graph import Graph, Node
 from qcandle.models import blocks, config
 from qcandle.models.architecture import Architecture, Weight, Weights
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters, periodic
-from qcandle.models.settings import Settings
 from qcandle.models.transforms import plus_one
+from qcandle.program.graph import Graph, Node
 
 
 def _gemma2_weights(hp: Hyperparameters) -> list[Weight]:
@@ -40,7 +40,7 @@ def _forward(g: Graph, hp: Hyperparameters, w: Weights) -> Node:
     return g.linear(g.rms_norm(x, w.output_norm, hp.norm_eps), w.output or w.token_embd, cap=hp.logit_cap)
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     source.choice("hidden_activation", config.GELU)
     source.choice("use_bidirectional_attention", [False])
     return config.rotary_decoder(source) | {
@@ -49,12 +49,12 @@ def _from_config(source: Settings) -> dict[str, Any]:
     }
 
 
-def _gemma2_from_config(source: Settings) -> dict[str, Any]:
+def _gemma2_from_config(source: ConfigReader) -> dict[str, Any]:
     cap = source.number("attn_logit_softcapping", 0, low=0)
     return _from_config(source) | config.window(source, period=2) | {"attn_logit_softcapping": cap}
 
 
-def _gemma3_from_config(source: Settings) -> dict[str, Any]:
+def _gemma3_from_config(source: ConfigReader) -> dict[str, Any]:
     sliding = periodic(source.integer("sliding_window_pattern", 6), config.layer_count(source))
     local = source.section("rope_parameters").section("sliding_attention")
     local.choice("rope_type", ["default"])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcandle.models.settings import LARGEST, Settings
+from qcandle.models.config_reader import LARGEST, ConfigReader
 
 MOST = 4096
 """Layers, experts, or values in a head. Lists of this length are made before any tensor confirms it."""
@@ -40,7 +40,7 @@ class Hyperparameters:
         return self.kv_heads * self.head_size
 
     @staticmethod
-    def read(settings: Settings) -> "Hyperparameters":
+    def read(settings: ConfigReader) -> "Hyperparameters":
         layers = settings.integer("block_count", high=MOST)
         width, heads = settings.integer("embedding_length"), settings.integer("attention.head_count")
         kv_heads = settings.integer("attention.head_count_kv", heads)
@@ -76,7 +76,7 @@ class Hyperparameters:
         )
 
 
-def _optional(settings: Settings, key: str) -> float:
+def _optional(settings: ConfigReader, key: str) -> float:
     """A positive number, or 0 for none."""
     return settings.number(key, 0, low=0) and settings.number(key)
 
@@ -86,7 +86,7 @@ def periodic(period: int, layers: int) -> list[bool]:
     return [not period or (layer + 1) % period > 0 for layer in range(layers)]
 
 
-def layer_pattern(settings: Settings, key: str, layers: int) -> list[bool]:
+def layer_pattern(settings: ConfigReader, key: str, layers: int) -> list[bool]:
     """GGUF gives a flag for each layer, or a period."""
     if isinstance(settings.values.get(key), list | np.ndarray):
         return [bool(flag) for flag in settings.choices(key, layers, [True, False])]

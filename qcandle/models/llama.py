@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from qcandle.kernels.graph import Graph, Node
 from qcandle.models import blocks, config
 from qcandle.models.architecture import Architecture, Weight, Weights
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 from qcandle.models.transforms import interleave
+from qcandle.program.graph import Graph, Node
 
 
 def weights(hp: Hyperparameters) -> list[Weight]:
@@ -27,12 +27,12 @@ def forward(g: Graph, hp: Hyperparameters, w: Weights) -> Node:
     return g.linear(g.rms_norm(x, w.output_norm, hp.norm_eps), w.output or w.token_embd)
 
 
-def from_config(source: Settings) -> dict[str, Any]:
+def from_config(source: ConfigReader) -> dict[str, Any]:
     source.choice("hidden_act", ["silu", "swish"])
     return config.rotary_decoder(source)
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     kind = source.text("model_type")
     window = {} if kind == "llama" else config.window(source)  # some Llama configs carry a window that nothing reads
     return from_config(source) | window | (config.experts(source) if kind == "mixtral" else {})

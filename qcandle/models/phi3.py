@@ -4,8 +4,8 @@ from typing import Any
 
 from qcandle.models import blocks, config, llama
 from qcandle.models.architecture import Architecture, Weight
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 
 
 def _weights(hp: Hyperparameters) -> list[Weight]:
@@ -20,7 +20,7 @@ def _weights(hp: Hyperparameters) -> list[Weight]:
     ]
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     return llama.from_config(source) | config.window(source)
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from qcandle.models import blocks, config, llama
 from qcandle.models.architecture import Architecture, Bias, Weight
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.settings import Settings
 
 
 def _qwen2_weights(hp: Hyperparameters, bias: Bias = "required") -> list[Weight]:
@@ -21,7 +21,7 @@ def _qwen3_weights(hp: Hyperparameters) -> list[Weight]:
     return [*_qwen2_weights(hp, bias="optional"), *blocks.head_norms(hp)]
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     settings = llama.from_config(source)
     if source.flag("use_sliding_window", False):
         first = source.integer("max_window_layers", 28, low=0)
@@ -29,7 +29,7 @@ def _from_config(source: Settings) -> dict[str, Any]:
     return settings
 
 
-def _moe_from_config(source: Settings) -> dict[str, Any]:
+def _moe_from_config(source: ConfigReader) -> dict[str, Any]:
     source.choice("decoder_sparse_step", [1])
     source.choice("mlp_only_layers", [[]])
     return {

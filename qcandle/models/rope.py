@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.kernels.program import Rope
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import Hyperparameters, layer_pattern
-from qcandle.models.settings import Settings
+from qcandle.program.ops import Rope
 from qcandle.quant.tensor import Tensor
 
 DIVISORS = "rope_freqs.weight"
@@ -30,7 +30,7 @@ def _yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def from_config(config: Settings, head_size: int) -> dict[str, Any]:
+def from_config(config: ConfigReader, head_size: int) -> dict[str, Any]:
     """GGUF settings, and any of `TENSORS`. transformers 4 has `rope_scaling`, and 5 has `rope_parameters`."""
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if "full_attention" in parameters:
@@ -69,14 +69,14 @@ def from_config(config: Settings, head_size: int) -> dict[str, Any]:
     }
 
 
-def _llama3_divisors(rope: Settings, turns: np.ndarray) -> np.ndarray:
+def _llama3_divisors(rope: ConfigReader, turns: np.ndarray) -> np.ndarray:
     """Pairs that make few `turns` over the original context are slowed, and those that make many are kept."""
     few = rope.number("low_freq_factor")
     many = rope.number("high_freq_factor", low=few)
     return 1 / np.interp(turns, [few, many], [1 / rope.number("factor"), 1])
 
 
-def _yarn_settings(rope: Settings, factor: float) -> dict[str, Any]:
+def _yarn_settings(rope: ConfigReader, factor: float) -> dict[str, Any]:
     magnitude = usual = _yarn_magnitude(factor)
     strengths = [rope.number(key, 0, low=0) for key in ("mscale", "mscale_all_dim")]
     if all(strengths):
@@ -91,13 +91,13 @@ def _yarn_settings(rope: Settings, factor: float) -> dict[str, Any]:
     }
 
 
-def default_context(settings: Settings, hp: Hyperparameters, tensors: Mapping[str, Tensor]) -> int:
+def default_context(settings: ConfigReader, hp: Hyperparameters, tensors: Mapping[str, Tensor]) -> int:
     """LongRoPE's long factors are worse on short texts, so they wait until a longer context is asked for."""
     return min(hp.context, settings.integer(_ORIGINAL)) if LONG_DIVISORS in tensors else hp.context
 
 
 def for_layers(
-    settings: Settings, hp: Hyperparameters, tensors: Mapping[str, Tensor], context: int, interleaved: bool
+    settings: ConfigReader, hp: Hyperparameters, tensors: Mapping[str, Tensor], context: int, interleaved: bool
 ) -> list[Rope | None]:
     if hp.rotated % 2:
         raise settings.error(f"RoPE turns pairs of values, so it cannot cover {hp.rotated} of each head")
@@ -119,7 +119,7 @@ def for_layers(
     return [(local if window else rope) if flag else None for flag, window in zip(rotates, hp.windows, strict=True)]
 
 
-def _scaled(settings: Settings, hp: Hyperparameters, interleaved: bool) -> Rope:
+def _scaled(settings: ConfigReader, hp: Hyperparameters, interleaved: bool) -> Rope:
     kind = settings.choice("rope.scaling.type", ["linear", "none", "yarn", "longrope"])
     key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
     factor = settings.number(key) if kind != "none" and settings.number(key, 0, low=0) else 1.0
@@ -132,7 +132,7 @@ def _scaled(settings: Settings, hp: Hyperparameters, interleaved: bool) -> Rope:
     return Rope(frequencies.astype(np.float32), interleaved, magnitude)
 
 
-def _yarn_ramp(settings: Settings, hp: Hyperparameters, base: float) -> np.ndarray:
+def _yarn_ramp(settings: ConfigReader, hp: Hyperparameters, base: float) -> np.ndarray:
     """0 for the pairs that turn more than `beta_fast` times over the original context, rising to 1 at `beta_slow`."""
     original = settings.integer(_ORIGINAL, hp.context)
     turns = [settings.number("rope.scaling.yarn_beta_fast", 32), settings.number("rope.scaling.yarn_beta_slow", 1)]

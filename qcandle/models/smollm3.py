@@ -6,11 +6,11 @@ import numpy as np
 
 from qcandle.models import config, llama
 from qcandle.models.architecture import Architecture
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.hyperparameters import periodic
-from qcandle.models.settings import Settings
 
 
-def _from_config(source: Settings) -> dict[str, Any]:
+def _from_config(source: ConfigReader) -> dict[str, Any]:
     layers = config.layer_count(source)
     rotates = periodic(source.integer("no_rope_layer_interval", 4), layers)
     if "no_rope_layers" in source:  # despite the name, 1 marks a layer that has RoPE

@@ -3,23 +3,23 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from qcandle.errors import QcandleError
-from qcandle.kernels.program import Dense
+from qcandle.base.errors import QcandleError
 from qcandle.models.architecture import Weight, Weights
-from qcandle.models.settings import Settings
+from qcandle.models.config_reader import ConfigReader
+from qcandle.program.ops import Dense
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
 _EXTRAS = re.compile(r"(v|mm)\..*|blk\.\d+\.attn_rot_embd.*")  # a vision tower, and stored RoPE frequencies
 
 
-def check_shape(settings: Settings, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def check_shape(settings: ConfigReader, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape != shape:
         raise settings.error(f"the tensor {name} has shape {list(tensor.shape)}, but the settings imply {list(shape)}")
     return tensor
 
 
-def take(settings: Settings, tensors: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
+def take(settings: ConfigReader, tensors: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
     """Removes a tensor from `tensors`. A `*` in its name stands for each expert, and these are stacked."""
     if "*" in name:
         experts = [take(settings, tensors, name.replace("*", str(index)), shape[1:]) for index in range(shape[0])]
@@ -40,7 +40,7 @@ def refuse_unused(source: str, names: Collection[str]) -> None:
         )
 
 
-def checked(settings: Settings, rows: Iterable[Weight], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def checked(settings: ConfigReader, rows: Iterable[Weight], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that `rows` name. One that is missing, misshapen, unused or of an unknown type is an error."""
     left, found = dict(tensors), {}
     for row in rows:

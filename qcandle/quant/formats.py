@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qcandle.quant import codec
+from qcandle.quant import packing
 from qcandle.quant.formats import GridFormat
 
 _Wide = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -99,7 +99,7 @@ def _ternary(format: GridFormat, blocks: np.ndarray) -> np.ndarray:
     runs = ((0, 32, 5), (32, 48, 5), (48, 52, 4))
     fractions = np.hstack([blocks[:, a:b] * np.uint8(3**digit) for a, b, digits in runs for digit in range(digits)])
     codes = (fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8)
-    return codec.pack(format.wide, codec.Blocks(_as(blocks, 52, 54, "<f2")[:, 0], codes))
+    return packing.pack(format.wide, packing.Blocks(_as(blocks, 52, 54, "<f2")[:, 0], codes))
 
 
 def widen(format: GridFormat, blocks: np.ndarray) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.jit import isa
-from qcandle.quant import codec, search
+from qcandle.quant import packing, search
 from qcandle.quant.formats import F16, F32, BlockFormat, FloatFormat
 
 
@@ -12,7 +12,7 @@ def _too_large(format: FloatFormat | BlockFormat, values: np.ndarray) -> Qcandle
     return QcandleError(f"{format.name} cannot hold values as large as {np.abs(values).max():.3g}. Use BF16 or F32.")
 
 
-def fit(values: np.ndarray, format: BlockFormat, importance: np.ndarray | None = None) -> codec.Blocks:
+def fit(values: np.ndarray, format: BlockFormat, importance: np.ndarray | None = None) -> packing.Blocks:
     """The fields for finite float32 [rows, columns]. `importance` [columns] weights each column's squared error."""
     values, columns = np.ascontiguousarray(values, np.float32), values.shape[1]
     if columns % format.block:
@@ -34,7 +34,7 @@ def fit(values: np.ndarray, format: BlockFormat, importance: np.ndarray | None =
     )  # fmt: skip
     if not (np.isfinite(d[:count]).all() and np.isfinite(m[:count]).all()):
         raise _too_large(format, values)
-    return codec.Blocks(
+    return packing.Blocks(
         d[:count],
         codes.T[:count],
         None if format.m is None else m[:count],
@@ -54,7 +54,7 @@ def quantize_rows(
     if isinstance(format, BlockFormat):
         if peak > 1e15:  # the search squares them
             raise _too_large(format, values)
-        return codec.pack(format, fit(values, format, importance)).reshape(
+        return packing.pack(format, fit(values, format, importance)).reshape(
             len(values), format.row_bytes(values.shape[1])
         )
     if format is F32:

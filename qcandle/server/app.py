@@ -15,14 +15,14 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from qcandle.errors import QcandleError
-from qcandle.generation.generator import Generator
-from qcandle.generation.settings import Settings
+from qcandle.base.errors import QcandleError
 from qcandle.server.errors import error_response
 from qcandle.server.metrics import Metrics
 from qcandle.server.reply import Reply
 from qcandle.server.requests import read_order
 from qcandle.server.worker import Worker
+from qcandle.tasks.generation.generator import Generator
+from qcandle.tasks.generation.settings import SamplingSettings
 
 BODY_LIMIT = 4 << 20
 
@@ -34,7 +34,9 @@ class Access:
 
 
 class App:
-    def __init__(self, generator: Generator, name: str, defaults: Settings, worker: Worker, access: Access) -> None:
+    def __init__(
+        self, generator: Generator, name: str, defaults: SamplingSettings, worker: Worker, access: Access
+    ) -> None:
         self._generator, self._name, self._defaults = generator, name, defaults
         self._worker, self._access, self._metrics, self._created = worker, access, Metrics(), int(time.time())
         self._routes = Starlette(

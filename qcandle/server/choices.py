@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from qcandle.generation.job import Job
-from qcandle.generation.result import Logprob
-from qcandle.generation.thinking import ThinkingSplitter
 from qcandle.server.tools import CallParser
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.result import Logprob
+from qcandle.tasks.generation.thinking import ThinkingSplitter
 from qcandle.text.tokenizer import Tokenizer
 
 

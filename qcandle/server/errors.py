@@ -5,9 +5,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from qcandle.errors import ContextError, NonFiniteError, QcandleError
-from qcandle.generation.settings import SettingError
-from qcandle.report import log
+from qcandle.base.errors import ContextError, NonFiniteError, QcandleError, SettingError
+from qcandle.base.report import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

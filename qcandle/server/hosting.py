@@ -7,12 +7,12 @@ import socket
 
 import uvicorn
 
-from qcandle.errors import QcandleError
-from qcandle.generation.generator import Generator
-from qcandle.generation.settings import Settings
-from qcandle.report import log
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.server.app import Access, App
 from qcandle.server.worker import Worker
+from qcandle.tasks.generation.generator import Generator
+from qcandle.tasks.generation.settings import SamplingSettings
 
 GRACE = 3
 """Seconds that requests get to finish after SIGTERM or Ctrl-C."""
@@ -34,7 +34,12 @@ def announce(host: str, port: int, name: str, access: Access) -> None:
 
 
 def serve(
-    listener: socket.socket, generator: Generator, name: str, defaults: Settings, access: Access, queue_length: int
+    listener: socket.socket,
+    generator: Generator,
+    name: str,
+    defaults: SamplingSettings,
+    access: Access,
+    queue_length: int,
 ) -> None:
     worker = Worker(generator.scheduler, queue_length)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from qcandle.generation.job import Job
+from qcandle.tasks.generation.job import Job
 
 # Prometheus name after "qcandle_": help
 _COUNTERS = {

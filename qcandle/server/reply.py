@@ -11,11 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from qcandle.generation.job import Job
 from qcandle.server.errors import describe, error_response
 from qcandle.server.metrics import Metrics
 from qcandle.server.requests import Order
 from qcandle.server.worker import Worker
+from qcandle.tasks.generation.job import Job
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -4,11 +4,13 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qcandle.generation.generator import Generator
-from qcandle.generation.job import Job
-from qcandle.generation.settings import NUMBERS, SettingError, Settings, checked_number
+from qcandle.base.checks import checked_number
+from qcandle.base.errors import SettingError
 from qcandle.server.choices import ChatChoice, Choice, TextChoice
 from qcandle.server.tools import CallFormat, CallParser
+from qcandle.tasks.generation.generator import Generator
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.settings import NUMBERS, SamplingSettings
 
 Body = dict[str, Any]
 
@@ -45,7 +47,7 @@ class Order:
         return [choice.job for choice in self.choices]
 
 
-def read_order(content: bytes, chat: bool, generator: Generator, defaults: Settings) -> Order:
+def read_order(content: bytes, chat: bool, generator: Generator, defaults: SamplingSettings) -> Order:
     try:
         body = json.loads(content)
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # finds NaN and halves of surrogate pairs
@@ -75,7 +77,7 @@ def _field(body: Body, name: str, kind: type, default: Any = None) -> Any:
     return body[name]
 
 
-def _settings(body: Body, chat: bool, defaults: Settings) -> Settings:
+def _settings(body: Body, chat: bool, defaults: SamplingSettings) -> SamplingSettings:
     changes = {name: body.get(name) for name in (*NUMBERS, "stop")}
     if (limit := body.get("max_completion_tokens")) is not None:
         changes["max_tokens"] = checked_number("max_completion_tokens", limit, *NUMBERS["max_tokens"])
@@ -106,7 +108,7 @@ def _schema(response_format: Body) -> Body | None:
     raise SettingError("response_format", "must be of type text, json_object, or json_schema with json_schema.schema.")
 
 
-def _text_choices(body: Body, generator: Generator, copies: list[Settings]) -> list[Choice]:
+def _text_choices(body: Body, generator: Generator, copies: list[SamplingSettings]) -> list[Choice]:
     prompt, echo = body.get("prompt"), _field(body, "echo", bool, False)
     if not isinstance(prompt, str | list):
         raise SettingError("prompt", "must be a string, a list of token ids, or a list of either.")
@@ -123,7 +125,7 @@ def _text_choices(body: Body, generator: Generator, copies: list[Settings]) -> l
     return choices
 
 
-def _chat_choices(body: Body, generator: Generator, copies: list[Settings]) -> list[Choice]:
+def _chat_choices(body: Body, generator: Generator, copies: list[SamplingSettings]) -> list[Choice]:
     messages, template, tokenizer = _messages(body), generator.template, generator.tokenizer
     tools, functions, forced = _tools(body)
     if tools and template.render(messages, tools) == template.render(messages):

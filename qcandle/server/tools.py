@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from qcandle.generation.grammar import json_rule
-from qcandle.generation.markers import MarkerScanner
+from qcandle.tasks.generation.grammar import json_rule
+from qcandle.tasks.generation.markers import MarkerScanner
 from qcandle.text.tokenizer import Tokenizer
 
 _OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>")

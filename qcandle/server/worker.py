@@ -4,8 +4,8 @@ import threading
 
 from starlette.exceptions import HTTPException
 
-from qcandle.generation.job import Job
-from qcandle.generation.scheduler import Scheduler
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.scheduler import Scheduler
 
 
 class Worker:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Set
 from typing import Any
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.text import alphabet, pretokenizers
 from qcandle.text.alphabet import SPACE
 from qcandle.text.merges import cached_merges

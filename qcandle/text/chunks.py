@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.text.tokenizer import Tokenizer
 
 LENGTH = 512

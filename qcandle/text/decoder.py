@@ -4,7 +4,7 @@ import codecs
 import operator
 import re
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.text import alphabet
 from qcandle.text.vocabulary import Kind, Prefix, Vocabulary
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
-from qcandle.report import log
 from qcandle.text.alphabet import SPACE
 from qcandle.text.source import Source, Token
 from qcandle.text.template_files import checkpoint_templates, read_text

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from qcandle import cache
+from qcandle.base import cache
 from qcandle.text.vocabulary import Kind, Vocabulary
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 
 Message = Mapping[str, Any]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from qcandle.report import log
+from qcandle.base.report import log
 
 Step = dict[str, Any]
 

@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.text.template_files import FLAG
 
 

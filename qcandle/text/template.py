@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text import template_files
 from qcandle.text.masking import Masker

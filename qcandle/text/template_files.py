@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.added import AddedTokens
 from qcandle.text.alphabet import NOT_UTF8, SPACE

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from qcandle.errors import QcandleError
-from qcandle.report import log
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.text import pretokenizers
 from qcandle.text.alphabet import SPACE
 from qcandle.text.bpe import Spec, compile_spec

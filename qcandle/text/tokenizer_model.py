@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.errors import QcandleError
-from qcandle.report import log
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.text.source import Source, Token
 from qcandle.text.vocabulary import GGML, OURS, Kind, Prefix
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.errors import QcandleError
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata
-from qcandle.report import log
 from qcandle.text import pretokenizers
 from qcandle.text.alphabet import SPACE
 

@@ -4,8 +4,8 @@ import pytest
 
 from qcandle.cli import main
 from qcandle.converter.writer import write_gguf
-from qcandle.engine import Engine
 from qcandle.kernels.cpu import ceilings
+from qcandle.runtime.engine import Engine
 from tests.support.tiny import tiny_model
 
 

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
+from qcandle.base.report import size
 from qcandle.cli import main
 from qcandle.cli.convert import byte_count
 from qcandle.loaders.gguf import read_gguf
-from qcandle.report import size
 from tests.support import files
 
 

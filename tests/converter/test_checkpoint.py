@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from qcandle import models
+from qcandle.base.errors import QcandleError
 from qcandle.converter.checkpoint import from_checkpoint
-from qcandle.errors import QcandleError
 from qcandle.quant.formats import BF16, F32
 from tests.support import tiny
 from tests.support.oracles import relative_error

@@ -6,8 +6,8 @@ import pytest
 
 import qcandle
 from qcandle import QcandleError
+from qcandle.api.conversion import Conversion
 from qcandle.converter import mixes
-from qcandle.converter.conversion import Conversion
 from qcandle.converter.encode import encode
 from qcandle.loaders.gguf import read_gguf
 from qcandle.quant.formats import Q4_0

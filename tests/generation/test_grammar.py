@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qcandle
-from qcandle.generation.grammar import Vocabulary, json_rule
+from qcandle.tasks.generation.grammar import Vocabulary, json_rule
 from tests.support.oracles import public_data
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from qcandle.generation.sampler import Sampler, top_tokens
-from qcandle.generation.settings import SettingError, Settings
+from qcandle.base.errors import SettingError
+from qcandle.tasks.generation.sampler import Sampler, top_tokens
+from qcandle.tasks.generation.settings import SamplingSettings
 
 OPEN = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
 
 
 def sampler(prompt_length=0, **changes):
-    return Sampler(Settings().updated(OPEN | changes), prompt_length)
+    return Sampler(SamplingSettings().updated(OPEN | changes), prompt_length)
 
 
 def distribution(sampler, logits):
@@ -91,10 +92,10 @@ def test_penalties_count_the_answer_and_the_recent_window():
 )
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(SettingError, match=f"^{name} "):
-        Settings().updated({name: value})
+        SamplingSettings().updated({name: value})
 
 
 def test_defaults_come_from_the_model_unless_they_are_nonsense():
     values = {"temp": np.float32(0.6), "top_k": np.int32(20), "top_p": 7.0}
-    settings = Settings.recommended({f"general.sampling.{key}": value for key, value in values.items()})
-    assert settings == Settings(temperature=0.6, top_k=20)
+    settings = SamplingSettings.recommended({f"general.sampling.{key}": value for key, value in values.items()})
+    assert settings == SamplingSettings(temperature=0.6, top_k=20)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import qcandle
-from qcandle.errors import ContextError, NonFiniteError
-from qcandle.generation.job import Job
-from qcandle.generation.scheduler import SHARED_CHUNK
+from qcandle.base.errors import ContextError, NonFiniteError
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.scheduler import SHARED_CHUNK
 from tests.support.scripted import random_model, record_steps
 
 SEEDED = {"max_tokens": 12, "seed": 5, "repeat_penalty": 1.2}
@@ -87,12 +87,12 @@ def test_abandoned_streams_neither_block_nor_lose_their_place(load, random_path,
     assert model.generate(PROMPTS[1], **SEEDED).tokens == alone[1]
     assert len(steps) < 30
     assert first + "".join(kept) == model.generate("kept", **settings).text
-    assert not model._scheduler.running
+    assert not model._loaded.scheduler.running
 
 
 def test_jobs_that_leave_a_blocked_queue_do_not_pile_up(load, random_path):
     model = load(random_path, parallel=1)
-    generator, running = model._generator, model.stream("x")
+    generator, running = model._loaded.generator, model.stream("x")
     next(running)
     for _ in range(50):
         generator.scheduler.submit(job := generator.job("y", generator.defaults))
@@ -104,7 +104,7 @@ def test_jobs_that_leave_a_blocked_queue_do_not_pile_up(load, random_path):
 @pytest.mark.parametrize("place", ["backend", "job"])
 @pytest.mark.parametrize("call", [0, 3])
 def test_ctrl_c_leaves_the_model_usable(model, alone, monkeypatch, place, call):
-    owner, name = (model._engine.backend, "run") if place == "backend" else (Job, "_write")
+    owner, name = (model._loaded.engine.backend, "run") if place == "backend" else (Job, "_write")
     original, calls = getattr(owner, name), iter(range(10**6))
 
     def interrupted(*arguments):
@@ -120,7 +120,7 @@ def test_ctrl_c_leaves_the_model_usable(model, alone, monkeypatch, place, call):
 
 
 def test_non_finite_logits_fail_only_their_own_job(model, alone, monkeypatch):
-    run = model._engine.backend.run
+    run = model._loaded.engine.backend.run
 
     def poisoned(batch):
         logits = run(batch)
@@ -128,7 +128,7 @@ def test_non_finite_logits_fail_only_their_own_job(model, alone, monkeypatch):
             logits[-1] = np.nan
         return logits
 
-    monkeypatch.setattr(model._engine.backend, "run", poisoned)
+    monkeypatch.setattr(model._loaded.engine.backend, "run", poisoned)
     stream = model.stream(PROMPTS[1], **SEEDED)
     first = next(stream)
     with pytest.raises(NonFiniteError):
@@ -164,7 +164,7 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(model, c
     messages, processed = [{"role": "system", "content": "Be brief."}], []
     for turn in range(30):
         messages.append({"role": "user", "content": f"Question {turn}"})
-        prompt = model.tokenizer.decode(model._generator.job(messages, model._generator.defaults).tokens)
+        prompt = model.tokenizer.decode(model._loaded.generator.job(messages, model._loaded.generator.defaults).tokens)
         assert prompt.startswith("system\nBe brief.\nuser\nQuestion ")
         assert prompt.endswith(f"Question {turn}\nassistant\n")
         assert len(prompt) <= 0.75 * model.context

@@ -3,8 +3,8 @@ import random
 import pytest
 
 import qcandle
-from qcandle.generation.drafters import Guess, Lookup
-from qcandle.generation.speculation import Speculator
+from qcandle.tasks.generation.drafters import Guess, Lookup
+from qcandle.tasks.generation.speculation import Speculator
 from tests.support.scripted import random_model, record_steps, scripted_model
 
 SETTINGS = [
@@ -17,7 +17,7 @@ SETTINGS = [
 
 def eager(model):
     """Makes guessing and checking look free, so that every guess is checked."""
-    speculator = model._scheduler._speculator
+    speculator = model._loaded.scheduler._speculator
     ticks = iter(range(10**9))
     speculator._clock, speculator._estimated_costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
     return model

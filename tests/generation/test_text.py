@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import qcandle
-from qcandle.errors import ContextError
-from qcandle.generation.markers import MarkerScanner
-from qcandle.generation.thinking import ThinkingSplitter
+from qcandle.base.errors import ContextError
+from qcandle.tasks.generation.markers import MarkerScanner
+from qcandle.tasks.generation.thinking import ThinkingSplitter
 from tests.support.scripted import END, HELLO, START
 
 

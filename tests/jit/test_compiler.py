@@ -1,7 +1,12 @@
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import qcandle
 from qcandle import QcandleError
+from qcandle.base import sources
 from qcandle.jit import compiler, isa
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.vector import I16
@@ -83,6 +88,19 @@ def test_machine_code_is_cached_and_damage_only_costs_time(compilations, tmp_pat
 def test_a_cache_that_cannot_be_written_only_costs_time(compilations, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     assert (compilations(), compilations()) == (1, 2)
+
+
+def test_the_key_of_machine_code_covers_every_file_that_builds_it():
+    ran = set()
+    sys.setprofile(lambda frame, *_: ran.add(Path(frame.f_code.co_filename)))
+    try:
+        product.strip_product.module(isa.ISAS["generic"], (Q4_K, "many"))
+    finally:
+        sys.setprofile(None)
+    covered = sources.imported_files(Path(product.__file__), Path(compiler.__file__))
+    ours = {path for path in ran if Path(qcandle.__file__).parent in path.parents}
+    assert len(ours) > 5 and ours <= covered
+    assert not any("server" in path.parts for path in covered)
 
 
 def test_an_absent_instruction_set_is_refused(monkeypatch):

@@ -9,11 +9,11 @@ import os
 import numpy as np
 import pytest
 
-from qcandle import devices
-from qcandle.engine import Engine, Feed, Sequence
 from qcandle.kernels.cuda import CudaBackend, lowering, self_check
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K
+from qcandle.runtime import devices
+from qcandle.runtime.engine import Engine, Feed, Sequence
 from tests.support import programs
 from tests.support.cuda_host.device import HostDevice
 from tests.support.oracles import relative_error
@@ -29,9 +29,9 @@ def small_scratch(monkeypatch):
     monkeypatch.setattr(lowering, "SCRATCH", 100_000)
 
 
-def check(program, pieces, tolerance, cache_type="f16", tokens=programs.TOKENS):
-    actual = programs.run(program, CudaBackend(program, device(), cache_type), pieces, tokens)
-    expected, cuts = programs.expected(program, sum(pieces), cache_type, tokens), np.cumsum(pieces)[:-1]
+def check(program, pieces, tolerance, kv_type="f16", tokens=programs.TOKENS):
+    actual = programs.run(program, CudaBackend(program, device(), kv_type), pieces, tokens)
+    expected, cuts = programs.expected(program, sum(pieces), kv_type, tokens), np.cumsum(pieces)[:-1]
     assert max(map(relative_error, np.split(actual, cuts), np.split(expected, cuts))) < tolerance
 
 
@@ -55,11 +55,11 @@ def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 3, 20], 1e-5)
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("name", programs.ATTENTIONS)
-def test_attention(name, cache_type):
+def test_attention(name, kv_type):
     pieces = [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30] if ON_GPU else [1, 2, 126, 1, 2]
-    check(programs.attention(**programs.ATTENTIONS[name]), pieces, 1e-3, cache_type)
+    check(programs.attention(**programs.ATTENTIONS[name]), pieces, 1e-3, kv_type)
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -98,14 +98,12 @@ def test_offloaded_layers(monkeypatch):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="on the host, other tests cover each side")
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @each_format
-def test_offloaded_formats(format, cache_type):
+def test_offloaded_formats(format, kv_type):
     program = programs.model(2, format)
-    backend = devices.create_engine(program, 400, device="cuda", gpu_layers=1, kv_type=cache_type).backend
-    assert (
-        relative_error(programs.run(program, backend, [300, 1, 3]), programs.expected(program, 304, cache_type)) < 0.07
-    )
+    backend = devices.create_engine(program, 400, device="cuda", gpu_layers=1, kv_type=kv_type).backend
+    assert relative_error(programs.run(program, backend, [300, 1, 3]), programs.expected(program, 304, kv_type)) < 0.07
 
 
 def test_self_check():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qcandle.kernels.cpu import CpuBackend
-from qcandle.quant import codec
+from qcandle.quant import packing
 from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
 from qcandle.quant.tensor import Tensor
 from tests.support import programs
@@ -16,11 +16,11 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
-def check(program, pieces, tolerance, cache_type="f16", tokens=programs.TOKENS):
+def check(program, pieces, tolerance, kv_type="f16", tokens=programs.TOKENS):
     """Close to the numpy backend, and the same bits at once on one thread as in pieces on three."""
-    whole = programs.run(program, CpuBackend(program, cache_type, 1), [sum(pieces)], tokens)
-    assert relative_error(whole, programs.expected(program, sum(pieces), cache_type, tokens)) < tolerance
-    assert np.array_equal(programs.run(program, CpuBackend(program, cache_type, 3), pieces, tokens), whole)
+    whole = programs.run(program, CpuBackend(program, kv_type, 1), [sum(pieces)], tokens)
+    assert relative_error(whole, programs.expected(program, sum(pieces), kv_type, tokens)) < tolerance
+    assert np.array_equal(programs.run(program, CpuBackend(program, kv_type, 3), pieces, tokens), whole)
 
 
 @each_format
@@ -36,9 +36,9 @@ def test_product(format):
 @pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=str)
 def test_extreme_codes_do_not_overflow(format):
     columns = programs.columns_for(format)
-    fields = codec.unpack(format, programs.random_tensor(format, (2, columns)).read(0, 2))
+    fields = packing.unpack(format, programs.random_tensor(format, (2, columns)).read(0, 2))
     fields.codes.reshape(2, -1)[:] = [[np.argmin(format.levels)], [np.argmax(format.levels)]]
-    matrix = Tensor.from_bytes(format, (2, columns), codec.pack(format, fields))
+    matrix = Tensor.from_bytes(format, (2, columns), packing.pack(format, fields))
     check(programs.product(format, matrix), [1, 1, 10], 1e-5, tokens=list(range(12)))
 
 
@@ -47,10 +47,10 @@ def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 4, 20], 1e-5)
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("name", programs.ATTENTIONS)
-def test_attention(name, cache_type):
-    check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, cache_type)
+def test_attention(name, kv_type):
+    check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, kv_type)
 
 
 @pytest.mark.parametrize("normalize", [False, True])

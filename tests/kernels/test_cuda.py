@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from qcandle import QcandleError, devices
+from qcandle import QcandleError
 from qcandle.kernels.cuda import CudaBackend, lowering, memory_needed, self_check
 from qcandle.kernels.cuda.sources import OPTIONS, Source
 from qcandle.quant.formats import F16, FORMATS, Q4_K, Q6_K, Q8_0, running_form
+from qcandle.runtime import devices
 from tests.support import programs
 from tests.support.cuda_host.device import HostDevice, compiler
 

@@ -9,8 +9,8 @@ import struct
 import pytest
 
 from qcandle import QcandleError, models
+from qcandle.api.conversion import Conversion
 from qcandle.cli import main
-from qcandle.converter.conversion import Conversion
 from tests.support import files
 
 ROUNDS = int(os.environ.get("QCANDLE_FUZZ_ROUNDS", 80))

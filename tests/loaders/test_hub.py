@@ -12,7 +12,8 @@ from tests.support.mock_hub import MockHub
 
 OPEN = """
 import sys
-from qcandle import QcandleError, resolve
+from qcandle import QcandleError
+from qcandle.api import resolve
 for name in sys.argv[1:]:
     try:
         print(resolve.open_model(name).tensors["blk.0.attn_q.weight"].format)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from qcandle import QcandleError, resolve
+from qcandle import QcandleError
+from qcandle.api import resolve
 from qcandle.loaders import open_file
 from tests.support import files, tiny
 from tests.support.oracles import relative_error

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from qcandle import models
-from qcandle.errors import QcandleError
-from qcandle.kernels.program import Linear
+from qcandle.base.errors import QcandleError
+from qcandle.program.ops import Linear
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
 from tests.support import tiny

@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 
-from qcandle.errors import QcandleError
-from qcandle.quant import codec, formats
+from qcandle.base.errors import QcandleError
+from qcandle.quant import codec, formats, packing
 from qcandle.quant.formats import FORMATS, BlockFormat, GridFormat
 from qcandle.quant.tensor import Tensor
 from tests.support.blocks import random_tensor
@@ -30,7 +30,7 @@ def test_one_bit_blocks_are_signs():
 @pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=str)
 def test_packing_undoes_unpacking(format):
     data = random_tensor(format, (50, format.block)).read(0, 50)
-    assert np.array_equal(codec.pack(format, codec.unpack(format, data)), data)
+    assert np.array_equal(packing.pack(format, packing.unpack(format, data)), data)
 
 
 def test_widened_types_stay_small():

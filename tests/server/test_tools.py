@@ -3,8 +3,8 @@ import json
 import pytest
 
 import qcandle
-from qcandle.generation.settings import Settings
 from qcandle.server.tools import CallFormat, CallParser
+from qcandle.tasks.generation.settings import SamplingSettings
 from tests.support.scripted import random_model
 
 CALL = '{"name": "f", "arguments": {"x": "é"}}'
@@ -49,11 +49,15 @@ def test_anything_else_stays_content(reply):
 )
 def test_a_forced_call_has_the_form_that_the_template_teaches(tmp_path, template, expected):
     with qcandle.load(random_model(tmp_path / "random.gguf"), threads=1) as model:
-        tokens = model._metadata["tokenizer.ggml.tokens"]
-        model._metadata["tokenizer.ggml.tokens"] = [*tokens[:256], "[TOOL_CALLS]", *tokens[257:]]  # a control token
-        generator = model._generator
+        tokens = model._loaded.metadata["tokenizer.ggml.tokens"]
+        model._loaded.metadata["tokenizer.ggml.tokens"] = [
+            *tokens[:256],
+            "[TOOL_CALLS]",
+            *tokens[257:],
+        ]  # a control token
+        generator = model._loaded.generator
         grammar = CallFormat.of(template).grammar([{"name": "f"}], model.tokenizer, parallel=False)
-        (result,) = generator.complete([generator.job_from_ids([1], Settings(), grammar=grammar, special=True)])
+        (result,) = generator.complete([generator.job_from_ids([1], SamplingSettings(), grammar=grammar, special=True)])
     assert result.text == expected
     assert (256 in result.tokens) == (template == "[TOOL_CALLS]")
     assert parsed(result.text) == ("", [{}])

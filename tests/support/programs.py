@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from qcandle.engine import Engine, Feed, Sequence
-from qcandle.kernels.graph import Graph
-from qcandle.kernels.program import Dense, Rope
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.program.graph import Graph
+from qcandle.program.ops import Dense, Rope
 from qcandle.quant.formats import F16, F32, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
+from qcandle.runtime.engine import Engine, Feed, Sequence
 from tests.support.blocks import random_tensor
 
 VOCABULARY = 71
@@ -103,5 +103,5 @@ def run(program, backend, pieces, tokens=TOKENS):
     return np.concatenate(results)
 
 
-def expected(program, count, cache_type="f16", tokens=TOKENS):
-    return run(program, ReferenceBackend(program, cache_type), [count], tokens)
+def expected(program, count, kv_type="f16", tokens=TOKENS):
+    return run(program, ReferenceBackend(program, kv_type), [count], tokens)

@@ -70,12 +70,12 @@ def random_model(path, architecture="llama", metadata=None, endless=True, **size
 
 def record_steps(model):
     """A list that gets, for each step of the model, the number of tokens of each sequence in it."""
-    steps, step = [], model._engine.step
+    steps, step = [], model._loaded.engine.step
 
     def recorded(feeds, progress=None):
         if feeds:
             steps.append([len(feed.tokens) for feed in feeds])
         return step(feeds, progress)
 
-    model._engine.step = recorded
+    model._loaded.engine.step = recorded
     return steps

@@ -8,10 +8,10 @@ import os
 import numpy as np
 
 from qcandle import models
-from qcandle.devices import create_engine
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
+from qcandle.runtime.devices import create_engine
 
 BACKENDS = ["numpy", "cpu"] + ["cuda"] * bool(os.environ.get("QCANDLE_TEST_GPU"))
 """The devices on which every model is tested."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from qcandle.converter.checkpoint import from_checkpoint
-from qcandle.kernels.graph import Graph, Node
 from qcandle.models import transforms
 from qcandle.models.architecture import Architecture
+from qcandle.program.graph import Graph, Node
 from qcandle.quant.tensor import Tensor
 from tests.support import tiny
 

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle import report, system
-from qcandle.errors import QcandleError
+from qcandle.base import report, system
+from qcandle.base.errors import QcandleError
 from qcandle.jit import isa
-from qcandle.kernels.backend import Batch, CacheType, Span
+from qcandle.kernels.backend import Batch, KVType, Span
 from qcandle.kernels.cpu.lowering import Lowering
 from qcandle.kernels.cpu.matrix import load_matrices
 from qcandle.kernels.cpu.pool import Pool
 from qcandle.kernels.cpu.tables import AttentionTables
-from qcandle.kernels.program import Op, Program
+from qcandle.program.ops import Op, Program
 
 _ARENA = 8 << 20
 """Small cache pages are cut from runs of this size, to sit in huge pages. A run is freed with the last of its pages,
@@ -29,13 +29,13 @@ class CpuBackend:
     device = "cpu"
 
     def __init__(
-        self, program: Program, cache_type: CacheType = "f16", threads: int | None = None, max_tokens: int = 256
+        self, program: Program, kv_type: KVType = "f16", threads: int | None = None, max_tokens: int = 256
     ) -> None:
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
         self._program = program
         self._plan = Lowering(
-            program, load_matrices(program.matrices, self.isa, self.threads), self.isa, max_tokens, cache_type
+            program, load_matrices(program.matrices, self.isa, self.threads), self.isa, max_tokens, kv_type
         )
         self._pool = Pool(self.isa, self.threads, self._plan.steps, self._plan.scratch)
         self._stop = weakref.finalize(self, self._pool.close)

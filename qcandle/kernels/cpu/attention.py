@@ -108,7 +108,7 @@ class Tile:
             for index, run in enumerate(heads.runs):
                 scales = {
                     column: k.from_half(k.load(heads.scale(page, index, slot + column, False), I16.of(k.lanes)))
-                    for column in range(0, width if heads.cache_type == "q8_0" else 0, k.lanes)
+                    for column in range(0, width if heads.kv_type == "q8_0" else 0, k.lanes)
                 }
                 with k.loop(run.start, run.stop) as dimension:
                     factors = [queries + (dimension + row * heads.size) * 4 for row in self.rows]
@@ -138,7 +138,7 @@ class Tile:
     def gather(self) -> None:
         k, heads = self.k, self.heads
         fitting = (n * k.lanes for n in range(1, self._vectors + 1) if heads.padded % (n * k.lanes) == 0)
-        width = max(n for n in fitting if heads.cache_type == "f16" or n % 32 == 0 or 32 % n == 0)
+        width = max(n for n in fitting if heads.kv_type == "f16" or n % 32 == 0 or 32 % n == 0)
         with k.loop(0, heads.padded, width) as dimension:
             totals = self._totals(width)
             with k.loop(self.low // PAGE * PAGE, self.high, PAGE) as base:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from qcandle import system
+from qcandle.base import system
 from qcandle.jit import isa
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Machine

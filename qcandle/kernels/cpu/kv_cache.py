@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Value
-from qcandle.kernels.backend import PAGE, CacheType
+from qcandle.kernels.backend import PAGE, KVType
 from qcandle.kernels.cpu.rows import row_stride
 
 TOKEN_RUN = 32  # tokens per task of `append`: one cache line of a dimension's keys
@@ -21,7 +21,7 @@ class Heads:
     size: int
     kv: int
     group: int  # query heads per KV head
-    cache_type: CacheType
+    kv_type: KVType
 
     @property
     def padded(self) -> int:
@@ -29,12 +29,12 @@ class Heads:
 
     @property
     def item(self) -> int:
-        return 2 if self.cache_type == "f16" else 1
+        return 2 if self.kv_type == "f16" else 1
 
     @property
     def runs(self) -> list[range]:
         """The dimensions that share a scale."""
-        step = self.size if self.cache_type == "f16" else 32
+        step = self.size if self.kv_type == "f16" else 32
         return [range(start, min(start + step, self.size)) for start in range(0, self.size, step)]
 
     @property
@@ -44,7 +44,7 @@ class Heads:
 
     @property
     def values(self) -> int:
-        return self.scales + (0 if self.cache_type == "f16" else 2 * PAGE * len(self.runs))
+        return self.scales + (0 if self.kv_type == "f16" else 2 * PAGE * len(self.runs))
 
     @property
     def bytes(self) -> int:
@@ -60,7 +60,7 @@ class Heads:
         return page + (slot + run * PAGE) * 2 + (self.scales + of_values * self.values)
 
     def load(self, k: Machine, address: Value, scale: Callable[[], Value]) -> Value:
-        if self.cache_type == "f16":
+        if self.kv_type == "f16":
             return k.from_half(k.load(address, I16.of(k.lanes)))
         return k.load(address, I8.of(k.lanes)).to(F32) * scale()
 
@@ -114,7 +114,7 @@ def append(
             for of_values, vector, target in ((False, key, scratch), (True, value, heads.value(page, 0, slot))):
                 for index, run in enumerate(heads.runs):
                     part = vector.pick(run)
-                    if heads.cache_type == "f16":
+                    if heads.kv_type == "f16":
                         k.store(target, _to_half(k, part))
                         continue
                     step = abs(vector.pick((list(run) * 32)[:32])).view(I32).fold(Value.max).view(F32) / 127.0

@@ -8,7 +8,7 @@ from qcandle.jit.vector import F32, I32, I64, Value
 from qcandle.kernels.cpu import product
 from qcandle.kernels.cpu.rows import row_stride
 from qcandle.kernels.layout import STRIP
-from qcandle.kernels.program import Activation
+from qcandle.program.ops import Activation
 
 
 class Finish(NamedTuple):

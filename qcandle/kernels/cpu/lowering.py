@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from qcandle import system
+from qcandle.base import system
 from qcandle.jit.compiler import Compiled
 from qcandle.jit.isa import Isa
-from qcandle.kernels import program as ops
-from qcandle.kernels.backend import CacheType
+from qcandle.kernels.backend import KVType
 from qcandle.kernels.cpu import attention, kv_cache, linear, product, rows
 from qcandle.kernels.cpu.matrix import Matrix
 from qcandle.kernels.cpu.panels import Encoding, encoding_for
 from qcandle.kernels.cpu.pool import Step
 from qcandle.kernels.cpu.tables import AttentionTables
 from qcandle.kernels.layout import SLAB, STRIP
-from qcandle.kernels.program import Dense, Normalization, Program, Rope, Value
+from qcandle.program import ops
+from qcandle.program.ops import Activations, Dense, Normalization, Program, Rope
 from qcandle.quant.tensor import Tensor
 
 Count = Callable[[int, int], int]
@@ -25,9 +25,9 @@ Count = Callable[[int, int], int]
 
 class Lowering:
     def __init__(
-        self, program: Program, matrices: dict[Tensor, Matrix], isa: Isa, max_tokens: int, cache_type: CacheType
+        self, program: Program, matrices: dict[Tensor, Matrix], isa: Isa, max_tokens: int, kv_type: KVType
     ) -> None:
-        self._matrices, self._isa, self._max_tokens, self._cache_type = matrices, isa, max_tokens, cache_type
+        self._matrices, self._isa, self._max_tokens, self._kv_type = matrices, isa, max_tokens, kv_type
         self._plan, self._held = program.plan_buffers(), list[Any]()
         self._shared: dict[Hashable, np.ndarray] = {}
         self._inputs: dict[Encoding, tuple[np.ndarray, int]] = {}
@@ -46,7 +46,7 @@ class Lowering:
             getattr(self, f"_{type(op).__name__.lower()}")(op)
             self.owners += [op] * (len(self.steps) - len(self.owners))
 
-    def buffer(self, value: Value) -> np.ndarray:
+    def buffer(self, value: Activations) -> np.ndarray:
         """float32 [max tokens, padded width]"""
         return self._rows(self._plan[value], self._max_tokens, value.width)
 
@@ -70,7 +70,7 @@ class Lowering:
         self.counts.setdefault(key, count)
         return list(self.counts).index(key)
 
-    def _per_row(self, value: Value, times: int = 1, at_most: int = 1 << 30) -> int:
+    def _per_row(self, value: Activations, times: int = 1, at_most: int = 1 << 30) -> int:
         """Counts `times` tasks for each row of `value`."""
         selected = value.selected
         return self._count((selected, times, at_most), lambda *sizes: min(sizes[selected] * times, at_most))
@@ -78,7 +78,7 @@ class Lowering:
     def _step(
         self, label: str, kernel: Compiled, count: int, factor: int = 1, waits: bool = True, /, **arguments: Any
     ) -> None:
-        arguments = {name: self.buffer(a) if isinstance(a, Value) else a for name, a in arguments.items()}
+        arguments = {name: self.buffer(a) if isinstance(a, Activations) else a for name, a in arguments.items()}
         self._held.append(arguments)
         self.steps.append(Step(label, kernel, kernel.table(**arguments), count, factor, waits))
 
@@ -146,7 +146,7 @@ class Lowering:
 
     def _multiply(
         self, layers: tuple[Dense, ...], finish: linear.Finish, out: np.ndarray, groups: np.ndarray, count: int,
-        waits: bool = True, residual: Value | None = None, cap: float = 0.0,
+        waits: bool = True, residual: Activations | None = None, cap: float = 0.0,
     ) -> None:  # fmt: skip
         factors = []
         for layer in layers:
@@ -214,7 +214,7 @@ class Lowering:
         )
 
     def _attention(self, op: ops.Attention) -> None:
-        heads = kv_cache.Heads(op.head_size, op.k.width // op.head_size, op.q.width // op.k.width, self._cache_type)
+        heads = kv_cache.Heads(op.head_size, op.k.width // op.head_size, op.q.width // op.k.width, self._kv_type)
         tables, pairs, angles = self.tables[op.window], len(op.rope.frequencies) if op.rope else 0, None
         if op.rope:
             angles = self.angles.setdefault(op.rope, np.zeros((self._max_tokens, 2, pairs), np.float32))

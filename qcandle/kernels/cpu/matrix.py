@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from qcandle import system
+from qcandle.base import system
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I32, Type, Value

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle import system
+from qcandle.base import system
 from qcandle.jit.compiler import Compiled, Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value

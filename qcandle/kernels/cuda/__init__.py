@@ -4,25 +4,25 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qcandle.kernels.backend import PAGE, Batch, CacheType
+from qcandle.kernels.backend import PAGE, Batch, KVType
 from qcandle.kernels.cuda.device import Buffer, Device
 from qcandle.kernels.cuda.lowering import FUSED_TOKENS, SCRATCH, SCRATCH_ROWS, Lowering
 from qcandle.kernels.cuda.matrix import Matrix
 from qcandle.kernels.cuda.workspace import TABLE_ENTRIES, Shape, Workspace, layer_page_bytes, padded
-from qcandle.kernels.program import Experts, Program
+from qcandle.program.ops import Experts, Program
 
 MAX_TOKENS = 512
 _KEPT_SHAPES = 64
 _SMALL_BUFFERS = 16 << 20  # norms, biases and partial results
 
 
-def memory_needed(program: Program, positions: int, cache_type: CacheType) -> int:
+def memory_needed(program: Program, positions: int, kv_type: KVType) -> int:
     """For the weights, the buffers and a cache of `positions`."""
     widths = list({number: value.width for value, number in program.plan_buffers().items()}.values())
     widths += {op.used * (op.x.width + op.down.columns) for op in program.ops if isinstance(op, Experts)}
     widths += [SCRATCH_ROWS, *(2 * columns for columns in {matrix.columns for matrix in program.matrices})]
     pages = (-(-min(positions, (op.window or positions) + MAX_TOKENS) // PAGE) for op in program.attentions)
-    cache = sum(count * layer_page_bytes(op, cache_type) for count, op in zip(pages, program.attentions, strict=True))
+    cache = sum(count * layer_page_bytes(op, kv_type) for count, op in zip(pages, program.attentions, strict=True))
     buffers = SCRATCH + 8 * TABLE_ENTRIES + _SMALL_BUFFERS + 4 * MAX_TOKENS * sum(map(padded, widths))
     return sum(Matrix(tensor).nbytes for tensor in program.matrices) + cache + buffers
 
@@ -30,9 +30,9 @@ def memory_needed(program: Program, positions: int, cache_type: CacheType) -> in
 class CudaBackend:
     max_tokens = MAX_TOKENS
 
-    def __init__(self, program: Program, device: Device, cache_type: CacheType = "f16") -> None:
+    def __init__(self, program: Program, device: Device, kv_type: KVType = "f16") -> None:
         self.device, self._gpu, self._program = device.name, device, program
-        self._space = Workspace(device, program, cache_type, self.max_tokens)
+        self._space = Workspace(device, program, kv_type, self.max_tokens)
         self._launches: dict[Shape, list[Callable[[], None]]] = {}
 
     def new_page(self, window: int | None, copy: Buffer | None = None) -> Buffer:

@@ -11,8 +11,8 @@ import cupy
 import numpy as np
 from cupy.cuda import cublas, nvrtc, runtime
 
-from qcandle import cache
-from qcandle.errors import QcandleError
+from qcandle.base import cache
+from qcandle.base.errors import QcandleError
 from qcandle.kernels.cuda.device import Buffer, GpuMemoryError
 from qcandle.kernels.cuda.sources import OPTIONS, Source
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qcandle import report
-from qcandle.errors import QcandleError
+from qcandle.base import report
+from qcandle.base.errors import QcandleError
 from qcandle.kernels.cuda.sources import Source
 
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qcandle.kernels import program as ops
 from qcandle.kernels.cuda.device import Buffer
 from qcandle.kernels.cuda.formats import multiplies_in_half
 from qcandle.kernels.cuda.sources import Source, pack_arguments
 from qcandle.kernels.cuda.workspace import COLUMNS, Shape, Workspace, padded
 from qcandle.kernels.layout import STRIP
-from qcandle.kernels.program import Activation, Dense, Normalization, Program, Value
+from qcandle.program import ops
+from qcandle.program.ops import Activation, Activations, Dense, Normalization, Program
 
 FUSED_TOKENS = 16  # up to this many go through the fused kernels, as one graph; more go through cuBLAS
 SCRATCH = 128 << 20  # for dequantized weights
@@ -34,18 +34,18 @@ class Lowering:
     def __init__(self, program: Program, space: Workspace, shape: Shape) -> None:
         self._space, self._device, self._shape = space, space.device, shape
         self.launches: list[Callable[[], None]] = []
-        self._aliases: dict[Value, Buffer] = {}
+        self._aliases: dict[Activations, Buffer] = {}
         for op in program.ops:
             if self._count(op.outs[0]):
                 getattr(self, f"_{type(op).__name__.lower()}")(op)
 
-    def _count(self, value: Value) -> int:
+    def _count(self, value: Activations) -> int:
         return self._shape.outputs if value.selected else self._shape.tokens
 
     def _launch(
         self, source: Source, kernel: str, grid: tuple[int, ...], threads: int = 256, /, **arguments: Any
     ) -> None:
-        arguments = {name: self._space.buffer(a) if isinstance(a, Value) else a for name, a in arguments.items()}
+        arguments = {name: self._space.buffer(a) if isinstance(a, Activations) else a for name, a in arguments.items()}
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(
             self._device.launcher(source, kernel, (x, y, z), threads, pack_arguments(source, kernel, arguments))
@@ -59,7 +59,7 @@ class Lowering:
             scale=float(op.scale),
         )  # fmt: skip
 
-    def _normalize(self, x: Value, norm: Normalization, out: Buffer) -> Buffer:
+    def _normalize(self, x: Activations, norm: Normalization, out: Buffer) -> Buffer:
         run, vector = len(norm.weight), self._space.vector
         self._launch(
             _ROWS, "normalize", (self._count(x), x.width // run), 256 if run > 256 else 32, x=x, out=out, width=x.width,
@@ -91,7 +91,7 @@ class Lowering:
 
     def _matvec(
         self, layers: tuple[Dense, ...], x: Buffer, outs: list[Buffer], tokens: int, activation: Activation | None, *,
-        norm: Normalization | None = None, residual: Value | None = None, cap: float = 0.0,
+        norm: Normalization | None = None, residual: Activations | None = None, cap: float = 0.0,
         experts: Buffer | None = None, copies: int = 1,
     ) -> None:  # fmt: skip
         space, gated, tile = self._space, len(outs) < len(layers), 1 if tokens == 1 or experts else 4
@@ -165,7 +165,7 @@ class Lowering:
         share = max(n for n in range(1, most + 1) if group % n == 0 and (n == 1 or n * wide <= 1024))
         blocks, room = kv_heads * group // share, 2 * self._device.processors
         splits = min(max(room // (blocks * tokens), 1), MAX_SPLITS)
-        source = attention_source(op.head_size, share, space.cache_type == "q8_0")
+        source = attention_source(op.head_size, share, space.kv_type == "q8_0")
         arguments = {
             "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": kv_heads, "group": group,
             "table": space.table, "table_stride": space.table_stride, "layer": space.layer_offsets[op],

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from qcandle import cache
-from qcandle.errors import QcandleError
+from qcandle.base import cache
+from qcandle.base.errors import QcandleError
 from qcandle.kernels.backend import Backend, Batch, Span
 from qcandle.kernels.cuda import CudaBackend
 from qcandle.kernels.cuda.device import Device
-from qcandle.kernels.graph import Graph
-from qcandle.kernels.program import Dense, Program, Rope
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.program.graph import Graph
+from qcandle.program.ops import Dense, Program, Rope
 from qcandle.quant.formats import Q4_K, Q6_K, BlockFormat
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle.errors import QcandleError
-from qcandle.kernels.backend import PAGE, Batch, CacheType
+from qcandle.base.errors import QcandleError
+from qcandle.kernels.backend import PAGE, Batch, KVType
 from qcandle.kernels.cuda.device import Buffer, Device
 from qcandle.kernels.cuda.matrix import load_matrix
 from qcandle.kernels.layout import SLAB
-from qcandle.kernels.program import Attention, Program, Value
+from qcandle.program.ops import Activations, Attention, Program
 
 TABLE_ENTRIES = 1 << 19
 COLUMNS = ("token", "position", "output row")  # as in common.cuh; each window's page list follows
@@ -20,9 +20,9 @@ def padded(width: int) -> int:
     return -(-width // SLAB) * SLAB
 
 
-def layer_page_bytes(op: Attention, cache_type: CacheType) -> int:
+def layer_page_bytes(op: Attention, kv_type: KVType) -> int:
     """Two `Cached` structs of attention.cu for each KV head."""
-    return 2 * op.k.width // op.head_size * PAGE * -(-op.head_size // 32) * (64 if cache_type == "f16" else 34)
+    return 2 * op.k.width // op.head_size * PAGE * -(-op.head_size // 32) * (64 if kv_type == "f16" else 34)
 
 
 class Shape(NamedTuple):
@@ -34,15 +34,15 @@ class Shape(NamedTuple):
 
 
 class Workspace:
-    def __init__(self, device: Device, program: Program, cache_type: CacheType, max_tokens: int) -> None:
-        self.device, self.cache_type, self.max_tokens = device, cache_type, max_tokens
+    def __init__(self, device: Device, program: Program, kv_type: KVType, max_tokens: int) -> None:
+        self.device, self.kv_type, self.max_tokens = device, kv_type, max_tokens
         self.matrices = {tensor: load_matrix(device, tensor) for tensor in program.matrices}
         self.windows, self._plan = program.windows, program.plan_buffers()
         self.table, self.table_stride = device.allocate(8 * TABLE_ENTRIES), len(COLUMNS) + len(self.windows)
         self.page_bytes, self.layer_offsets = dict.fromkeys(self.windows, 0), {}
         for op in program.attentions:
             self.layer_offsets[op] = self.page_bytes[op.window]
-            self.page_bytes[op.window] += layer_page_bytes(op, cache_type)
+            self.page_bytes[op.window] += layer_page_bytes(op, kv_type)
         self._buffers: dict[Hashable, Buffer] = {}
 
     def memory(self, name: Hashable, size: int) -> Buffer:
@@ -53,7 +53,7 @@ class Workspace:
     def rows(self, name: Hashable, width: int, copies: int = 1) -> Buffer:
         return self.memory(name, 4 * self.max_tokens * copies * padded(width))
 
-    def buffer(self, value: Value) -> Buffer:
+    def buffer(self, value: Activations) -> Buffer:
         return self.rows(self._plan[value], value.width)
 
     def vector(self, values: np.ndarray | None) -> Buffer | None:

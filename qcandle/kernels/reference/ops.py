@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from qcandle.kernels import program as ops
-from qcandle.kernels.backend import PAGE, Batch, CacheType
-from qcandle.kernels.program import Activation, Normalization, Op, Value
+from qcandle.kernels.backend import PAGE, Batch, KVType
+from qcandle.program import ops
+from qcandle.program.ops import Activation, Activations, Normalization, Op
 from qcandle.quant.tensor import Tensor
 
 Matmul = Callable[[np.ndarray, Tensor, int | None], np.ndarray]
@@ -77,9 +77,9 @@ def rotate(x: np.ndarray, op: ops.Attention, positions: np.ndarray) -> np.ndarra
     return heads
 
 
-def as_cached(heads: np.ndarray, cache_type: CacheType) -> np.ndarray:
+def as_cached(heads: np.ndarray, kv_type: KVType) -> np.ndarray:
     """The values that the cache gives back. Overflow becomes NaN, which reaches the logits and is reported."""
-    if cache_type == "f16":
+    if kv_type == "f16":
         stored = heads.astype(np.float16).astype(np.float32)
     else:
         runs = np.split(heads, range(32, heads.shape[-1], 32), axis=-1)
@@ -105,10 +105,10 @@ def attend(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np
     return (attention_weights(op, q, k) @ v.transpose(1, 0, 2)[:, None]).transpose(2, 0, 1, 3).reshape(len(q), -1)
 
 
-def attention(op: ops.Attention, qkv: list[np.ndarray], batch: Batch, cache_type: CacheType) -> np.ndarray:
+def attention(op: ops.Attention, qkv: list[np.ndarray], batch: Batch, kv_type: KVType) -> np.ndarray:
     positions = np.array(batch.positions)
     q, k = rotate(qkv[0], op, positions), rotate(qkv[1], op, positions)
-    entries, outs = as_cached(np.stack([k, qkv[2].reshape(k.shape)], 1), cache_type), []
+    entries, outs = as_cached(np.stack([k, qkv[2].reshape(k.shape)], 1), kv_type), []
     for span, row in zip(batch.spans, batch.first_rows, strict=True):
         pages, end = span.pages[op.window], span.start + len(span.tokens)
         for i, position in enumerate(range(span.start, end)):
@@ -123,7 +123,7 @@ def attention(op: ops.Attention, qkv: list[np.ndarray], batch: Batch, cache_type
 
 @np.errstate(all="ignore")  # non-finite values are reported once, at the logits
 def run(
-    op: Op, values: Mapping[Value, np.ndarray], batch: Batch, cache_type: CacheType = "f16", multiply: Matmul = matmul
+    op: Op, values: Mapping[Activations, np.ndarray], batch: Batch, kv_type: KVType = "f16", multiply: Matmul = matmul
 ) -> list[np.ndarray]:
     """The op's outputs, given the `values` of its inputs."""
     match op:
@@ -139,7 +139,7 @@ def run(
         case ops.Linear():
             return linear(op, values[op.x], values[op.residual] if op.residual else None, multiply)
         case ops.Attention():
-            return [attention(op, [values[op.q], values[op.k], values[op.v]], batch, cache_type)]
+            return [attention(op, [values[op.q], values[op.k], values[op.v]], batch, kv_type)]
         case ops.Experts():
             return [experts(op, values[op.x], values[op.scores], multiply)]
     raise TypeError(op)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qcandle import cache
+from qcandle.base import cache
 from qcandle.kernels.cuda.device import Buffer, GpuMemoryError
 
 HERE = Path(__file__).parent

@@ -1,0 +1,1 @@
+"""`Model`, `load` and `convert`, and all else that the command line and the server build on."""

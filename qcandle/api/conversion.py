@@ -1,0 +1,192 @@
+"""One conversion in its three steps: plan a type per tensor, encode each tensor, write."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from qcandle import models
+from qcandle.base import report
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
+from qcandle.calibration.recipe import Recipe
+from qcandle.converter import mixes, writer
+from qcandle.converter.encode import encode
+from qcandle.converter.plan import Plan, parse_overrides, plan_types
+from qcandle.converter.source import open_source, vet
+from qcandle.loaders import gguf
+from qcandle.loaders.locate import locate, model_name
+from qcandle.loaders.model_file import ModelFile, bits_per_weight
+from qcandle.quant.tensor import Tensor
+
+DEFAULT_MIX = "Q4_K_M"
+
+PathName = str | os.PathLike[str]
+
+
+@dataclass
+class Conversion:
+    """Its fields can be changed until it is written. A tensor of `source` that has its planned type is copied."""
+
+    path: Path
+    source: ModelFile
+    mix: str
+    plan: Plan
+    importance: dict[str, np.ndarray] = field(default_factory=dict)
+    recipe: Recipe = field(default_factory=Recipe)
+    fixed: set[str] = field(default_factory=set)  # the tensors whose types the user chose
+    calibrated: dict[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def prepare(
+        source: PathName,
+        quant: str | None = None,
+        tensor_types: Mapping[str, str] | None = None,
+        tokenizer: PathName | None = None,
+        *,
+        recipe: Recipe | None = None,
+        pure: bool = False,
+        **settings: float | None,
+    ) -> "Conversion":
+        """Reads headers only. `settings` are those of `loaders.open_file`."""
+        mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
+        path, named = locate(source, converting=True, vet=vet)
+        recipe = recipe or Recipe()
+        if recipe.budget and (mix or named):
+            raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
+        mix = mix or mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))
+        file = open_source(path, tokenizer, **settings)
+        architecture = str(file.metadata.get("general.architecture"))
+        if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
+            raise QcandleError(  # it may have matrices that must not be quantized
+                f"{file.name} has the architecture {architecture!r:.80}, which is not supported. It can be copied "
+                f"(-q COPY) or dequantized (-q F16). These can be quantized: {', '.join(models.ARCHITECTURES)}."
+            )
+        plan = plan_types(file, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
+        changes = {(tensor.format, plan[name]) for name, tensor in file.tensors.items()}
+        if twice := {old.name for old, new in changes if old != new and min(old.block, new.block) > 1}:
+            log.warning(
+                "%s is already quantized (%s): requantizing compounds the loss. Convert the original weights if you "
+                "can, or keep these with -q COPY.",
+                file.name,
+                ", ".join(sorted(twice)),
+            )
+        if "tokenizer.ggml.tokens" not in file.metadata:
+            log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
+        if recipe.calibrates and not any(old != new and new.block > 1 for old, new in changes) and not recipe.budget:
+            raise QcandleError(f"{mix} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q.")
+        fixed = {name for name in plan if any(pattern.search(name) for pattern in overrides)}
+        conversion = Conversion(path, file, mix, plan, recipe=recipe, fixed=fixed)
+        if recipe.imatrix is not None:
+            from qcandle.calibration import imatrix
+
+            quantized = {name for name, format in plan.items() if format.block > 1}
+            conversion.importance = imatrix.read(recipe.imatrix, file, quantized)
+        return conversion
+
+    def result(self) -> ModelFile:
+        """The converted model. Its rows are quantized whenever they are read."""
+        metadata = self.source.metadata | {"general.quantization_version": 2}
+        if self.mix != mixes.COPY:
+            metadata["general.file_type"] = mixes.FILE_TYPES[self.mix]
+        tensors = {
+            name: self.calibrated.get(name) or encode(name, tensor, self.plan[name], self.importance.get(name))
+            for name, tensor in self.source.tensors.items()
+        }
+        return ModelFile(self.source.name, metadata, tensors)
+
+    def lay_out(self, output: PathName | None, split_size: int | None = None) -> list[writer.Part]:
+        """With no `output`, or a folder, the file is named for the model and the mix."""
+        if split_size is not None and (not isinstance(split_size, int) or split_size < 1):
+            raise QcandleError(f"The split size is {split_size!r}. Give a positive number of bytes.")
+        name = os.path.expanduser(output or ".")
+        target = Path(name)
+        if os.path.isdir(name) or name.endswith(("/", os.sep)):
+            target /= f"{model_name(self.path)}-{self.recipe.budget or self.mix}.gguf"
+        result = self.result()
+        return writer.lay_out(target, result.metadata, result.tensors, split_size)
+
+    def calibrate(
+        self,
+        output: PathName | None,
+        split_size: int | None,
+        threads: int | None,
+        overwrite: bool,
+        dry_run: bool = False,
+    ) -> None:
+        """Does what the recipe asks for, once the output is known to be free. A dry run only chooses the types."""
+        if not self.recipe.calibrates or (dry_run and not self.recipe.budget):
+            return
+        from qcandle.calibration import run, workers
+
+        parts = self.lay_out(output, split_size)
+        if not dry_run:
+            self._check_output(parts, overwrite)
+        with workers.start(threads) as pool:
+            calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
+            if self.recipe.budget:
+                headers = sum(len(part.header) for part in parts) + gguf.ALIGNMENT * (len(parts) - 1)
+                self.plan = calibration.fit_budget(self.plan, self.fixed, headers)
+                self.mix = mixes.nearest(self.result().tensors.values())
+            if not dry_run:
+                self.calibrated = calibration.quantize(self.plan)
+
+    def _check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
+        folder = self.path.is_dir()
+        inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
+        inputs += [Path(path) for path in (self.recipe.imatrix, self.recipe.calibration_text) if path]
+        for part in parts:
+            writer.check_output(part.path, [self.path, *inputs], overwrite)
+
+    def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
+        """The path of the file, or of its first part."""
+        writer.check_threads(threads)
+        self._check_output(parts, overwrite)
+        writer.write_parts(parts, threads)
+        log.info("Wrote %s", summary(parts))
+        return parts[0].path
+
+
+def summary(parts: list[writer.Part]) -> str:
+    bits = bits_per_weight([tensor for part in parts for tensor in part.tensors])
+    split = f" in {len(parts)} parts" if len(parts) > 1 else ""
+    return f"{parts[0].path}: {report.size(writer.total_size(parts))}{split}, {bits:.2f} bits per weight"
+
+
+def convert(
+    source: PathName,
+    output: PathName | None = None,
+    quant: str | None = None,
+    *,
+    tensor_types: Mapping[str, str] | None = None,
+    split_size: int | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    imatrix: PathName | None = None,
+    calibrate: bool = False,
+    calibration_text: PathName | None = None,
+    calibration_tokens: int | None = None,
+    seed: int | None = None,
+    target_size: int | None = None,
+    bits: float | None = None,
+    tokenizer: PathName | None = None,
+    context: int | None = None,
+    norm_eps: float | None = None,
+    rope_base: float | None = None,
+) -> Path:
+    """Writes a file, a folder of safetensors or a Hub repository as one GGUF, and returns its path.
+
+    `quant` is a mix such as Q4_K_M, the default. `tensor_types` maps regular expressions to the types of the matrices
+    whose names contain them. `split_size` is in bytes. The last three are for GGML and llama2.c files, which lack them.
+
+    `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model writes from `seed`, or
+    with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
+    """
+    recipe = Recipe(imatrix, calibrate, calibration_text, calibration_tokens, seed, target_size, bits)
+    conversion = Conversion.prepare(
+        source, quant, tensor_types, tokenizer, recipe=recipe, context=context, norm_eps=norm_eps, rope_base=rope_base
+    )
+    conversion.calibrate(output, split_size, threads, overwrite)
+    return conversion.write(conversion.lay_out(output, split_size), threads, overwrite)

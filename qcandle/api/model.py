@@ -1,0 +1,108 @@
+"""A loaded model: the Python API."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from qcandle.api import resolve
+from qcandle.api.loaded import LoadedModel, Location, load_model
+from qcandle.base.errors import QcandleError
+from qcandle.kernels.backend import KVType
+from qcandle.tasks.generation.generator import Prompt
+from qcandle.tasks.generation.result import Completion
+from qcandle.text.messages import Message
+from qcandle.text.tokenizer import Tokenizer
+
+
+class Model:
+    """Made by `load`. Threads may share one: their generations are then decoded together.
+
+    The settings that the generating methods take are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
+    `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`,
+    `logprobs` and `json_schema`.
+    """
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its continuation can have together."""
+        return self._loaded.engine.context
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loaded.tokenizer
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Completion:
+        """Continues raw text or token ids."""
+        return self.generate_batch([prompt], **settings)[0]
+
+    def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
+        """Answers a list of OpenAI-style messages. If they do not fit the context, the oldest turns are left out."""
+        generator = self._loaded.generator
+        return generator.complete([generator.chat_job(messages, generator.defaults.updated(settings))])[0]
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
+        """The text of `generate`, or for messages that of `chat`, in pieces as it is written."""
+        generator = self._loaded.generator
+        return generator.stream(generator.job(prompt, generator.defaults.updated(settings)))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
+        """Decodes many texts or chats together. On the CPU each result is the one that it would get alone."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise QcandleError("generate_batch takes a list of prompts. For one prompt, use generate.")
+        generator = self._loaded.generator
+        checked = generator.defaults.updated(settings)
+        return generator.complete([generator.job(prompt, checked) for prompt in prompts])
+
+    def logits(self, ids: Iterable[int]) -> np.ndarray:
+        """float32 [len(ids), vocabulary], from position 0."""
+        return self._loaded.engine.logits(ids)
+
+    def close(self) -> None:
+        """Frees the weights, the caches and the threads."""
+        self._loaded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(
+    model: Location,
+    device: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    *,
+    gpu_layers: int | None = None,
+    kv_type: KVType = "f16",
+    tokenizer: Location | None = None,
+    chat_template: Location | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    lookup: bool = False,
+    draft: Location | None = None,
+    parallel: int = 8,
+    norm_eps: float | None = None,
+    rope_base: float | None = None,
+) -> Model:
+    """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
+
+    `lookup` and `draft` turn on speculative decoding. `parallel` sequences at most are decoded together. `norm_eps`
+    and `rope_base` are for the older files that do not store them.
+    """
+    return Model(
+        load_model(
+            model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
+            chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
+            norm_eps=norm_eps, rope_base=rope_base,
+        )
+    )  # fmt: skip
+
+
+def load_tokenizer(path: Location) -> Tokenizer:
+    """The tokenizer of a model file, a folder or a repository, or a tokenizer.json, .model or .bin file."""
+    return Tokenizer(resolve.tokenizer_metadata(path))

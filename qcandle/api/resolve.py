@@ -1,0 +1,77 @@
+"""From whatever names a model to its metadata and tensors. Safetensors are converted once and cached."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from qcandle import loaders
+from qcandle.base import cache
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
+from qcandle.base.version import VERSION
+from qcandle.converter import source
+from qcandle.loaders.gguf import read_gguf
+from qcandle.loaders.locate import home, locate, model_name
+from qcandle.loaders.model_file import Metadata, ModelFile
+
+DEFAULT_MIX = "Q8_0"
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    tokenizer: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    *,
+    unquantized: bool = False,
+    **settings: float | None,
+) -> ModelFile:
+    """A file, a folder or `owner/repo`; the last two take `:QUANT`. `tokenizer` replaces the model's own.
+
+    If `unquantized`, safetensors with no `:QUANT` are read as they are. `settings` are those of `loaders.open_file`.
+    """
+    path, quant = locate(model, vet=source.vet)
+    if path.is_dir() and (quant or not unquantized):
+        loaders.ignore_settings(os.fspath(model), settings)
+        file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
+    else:
+        file = source.open_source(path, tokenizer, **settings)
+    return ModelFile(os.fspath(model), file.metadata, file.tensors)
+
+
+def tokenizer_metadata(path: str | os.PathLike[str]) -> Metadata:
+    """The `tokenizer.*` keys of a model file, a tokenizer's file, a folder or a repository."""
+    return source.read_tokenizer(path)
+
+
+def _state(path: Path) -> str:
+    """Changes whenever a file that a conversion reads does."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stats = ((file.name, file.stat()) for file in files if file.is_file() and file.suffix not in (".gguf", ".partial"))
+    return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+
+
+def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | None, threads: int | None) -> ModelFile:
+    from qcandle.converter.mixes import mix_named
+
+    mix, name = mix_named(quant), re.sub(r"[^\w.-]", "_", model_name(folder))[:60]
+    sources = [folder, locate(tokenizer, weights=False)[0]] if tokenizer else [folder]
+    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(home(path.resolve())) for path in sources))[:8]}"
+    path = cache.folder() / "models" / f"{prefix}{cache.digest(VERSION, *map(_state, sources))[:8]}.gguf"
+    with contextlib.suppress(QcandleError):  # absent or damaged
+        return read_gguf(path)
+
+    from qcandle.api.conversion import Conversion
+    from qcandle.converter.writer import WriteError
+
+    conversion = Conversion.prepare(folder, mix, tokenizer=tokenizer)
+    log.info("Converting %s to %s. This happens once; `qcandle cache` lists the result.", name, mix)
+    try:
+        conversion.write(conversion.lay_out(path), threads, overwrite=True)
+    except WriteError as error:
+        log.warning("%s Converting in memory instead; QCANDLE_CACHE moves the cache.", error)
+        return conversion.result()
+    for stale in set(path.parent.glob(f"{prefix}*.gguf")) - {path}:
+        with contextlib.suppress(OSError):
+            stale.unlink()
+    return read_gguf(path)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, logging, the operating system, caches, files and checks."""

@@ -1,0 +1,33 @@
+"""The errors that bad input causes."""
+
+
+class QcandleError(Exception):
+    """Base of every error that bad input causes. Its message gives the cause and the remedy."""
+
+
+class SettingError(QcandleError):
+    """An error that one named setting or request field causes."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name} {problem}")
+        self.name = name
+
+
+class ContextError(QcandleError):
+    """More tokens than the context holds."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(
+            f"The text has {tokens} tokens but the context holds {context}. Shorten it, or raise --context."
+        )
+        self.tokens, self.context = tokens, context
+
+
+class NonFiniteError(QcandleError):
+    """The model produced NaN or infinity."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model produced non-finite logits: its weights are damaged, or its keys and values exceed the "
+            "float16 range of the cache. Download or convert it again."
+        )

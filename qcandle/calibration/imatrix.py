@@ -1,0 +1,89 @@
+"""Importance matrices in llama.cpp's two file formats: the mean square of each input of each matrix."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
+from qcandle.calibration.stream import Piece, Stream, named_program, observe
+from qcandle.calibration.workers import Workers
+from qcandle.converter.writer import write_gguf
+from qcandle.loaders import binary, gguf
+from qcandle.loaders.model_file import ModelFile
+from qcandle.quant.tensor import Tensor
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+_REMEDY = "Make one for this model with `qcandle imatrix`."
+
+
+@dataclass
+class Importance:
+    """By tensor: sums of squared inputs [experts, columns], and the tokens [experts, 1] that they cover."""
+
+    sums: dict[str, np.ndarray] = field(default_factory=dict)
+    counts: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def gather(self, file: ModelFile, chunks: np.ndarray, workers: Workers, advance: Callable[[float], None]) -> None:
+        """Adds what the model is fed on token ids [chunks, length]."""
+
+        def visit(pieces: list[Piece], x: np.ndarray) -> None:
+            squares = np.einsum("ij,ij->j", x, x, dtype=float)
+            for name, first in {piece.name: piece.first for piece in pieces}.items():  # a fused matrix counts once
+                tensor = file.tensors[name]
+                experts = tensor.rows // tensor.shape[-2]
+                self.sums.setdefault(name, np.zeros((experts, tensor.columns)))[first // tensor.shape[-2]] += squares
+                self.counts.setdefault(name, np.zeros((experts, 1)))[first // tensor.shape[-2]] += len(x)
+
+        observe(named_program(file)[0], Stream(chunks, workers), visit, advance)
+
+    def write(self, path: str | os.PathLike[str], dataset: str, chunks: int, length: int) -> None:
+        """A tied embedding is left out: weighted for its use as the output matrix, it would suffer as a table."""
+        metadata = {"general.type": "imatrix", "imatrix.datasets": [dataset]}
+        tensors = {
+            name + suffix: Tensor.from_floats(values[name])
+            for name in sorted(self.sums.keys() - {"token_embd.weight"})
+            for suffix, values in ((_SUMS, self.sums), (_COUNTS, self.counts))
+        }
+        write_gguf(path, metadata | {"imatrix.chunk_count": chunks, "imatrix.chunk_size": length}, tensors)
+
+
+def _read_gguf(path: str) -> dict[str, np.ndarray]:
+    tensors = gguf.read_gguf(path).tensors
+    return {name.removesuffix(_SUMS): tensor.dequantize() for name, tensor in tensors.items() if name.endswith(_SUMS)}
+
+
+def _read_dat(file: binary.Reader) -> dict[str, np.ndarray]:
+    entries = {}
+    for _ in range(file.limited(file.unpack("i", "the header")[0], binary.MAX_TENSORS, "the number of entries")):
+        name = file.sized("i", binary.MAX_NAME, "a name").decode(errors="replace")
+        count = file.limited(file.unpack("ii", f"entry {name!r}")[1], 1 << 30, f"the length of entry {name!r}")
+        entries[name] = file.array(np.dtype("<f4"), count, f"entry {name!r}")
+    return entries
+
+
+def read(path: str | os.PathLike[str], model: ModelFile, needed: set[str]) -> dict[str, np.ndarray]:
+    """[experts, columns] for each of the model's matrices that it covers. Only proportions within a row matter."""
+    reader = binary.Reader(os.path.expanduser(path))
+    if reader.data[:4] == gguf.MAGIC:
+        entries = _read_gguf(reader.path)
+    else:
+        try:
+            entries = _read_dat(reader)
+        except QcandleError:
+            raise QcandleError(f"{path} is not an importance matrix, or it is cut off. {_REMEDY}") from None
+    weights = {}
+    for name in sorted(entries.keys() & model.tensors.keys()):
+        values, shape = entries[name], model.tensors[name].shape
+        if values.size != (size := int(np.prod(shape[:-2])) * shape[-1]):
+            raise QcandleError(f"{path} has {values.size} values for {name}, but {model.name} needs {size}. {_REMEDY}")
+        if not np.isfinite(values).all() or (values < 0).any():
+            raise QcandleError(f"{path} has negative or non-finite values for {name}. {_REMEDY}")
+        weights[name] = values.reshape(-1, shape[-1])
+    if not weights:
+        raise QcandleError(f"{path} has no importance weights for any tensor of {model.name}. {_REMEDY}")
+    if missing := sorted(name for name in needed - weights.keys() if name.startswith("blk.")):
+        log.warning("%s lacks %d matrices, such as %s. They are quantized without it.", path, len(missing), missing[0])
+    return weights

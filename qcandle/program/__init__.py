@@ -1,0 +1,1 @@
+"""A model as a list of ops, with its inputs, outputs and state. It knows no backend."""

@@ -1,0 +1,1 @@
+"""Runs programs: devices, the state store, the engine and the scheduler."""

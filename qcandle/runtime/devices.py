@@ -1,0 +1,132 @@
+"""Chooses a backend for a program."""
+
+import importlib.util
+import re
+from typing import TYPE_CHECKING, Any
+
+from qcandle.base import report, system
+from qcandle.base.errors import QcandleError
+from qcandle.kernels.backend import CACHE_BITS, Backend, KVType
+from qcandle.program.ops import Program
+from qcandle.runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from qcandle.kernels.cuda.device import Device
+
+MAX_THREADS = 1024
+_RESERVED_POSITIONS = 4096  # of KV cache that must fit on a GPU beside its layers
+HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs
+
+
+def _check_count(name: str, value: Any, least: int, most: int) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most):
+        raise QcandleError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
+
+
+def _on_cpu(program: Program, kv_type: KVType, threads: int | None) -> Backend:
+    from qcandle.kernels.cpu import CpuBackend
+
+    needed, free = program.weight_bytes, system.available_memory()
+    if needed > free:
+        raise QcandleError(
+            f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free. "
+            "Close other programs, or use a smaller model or quantization."
+        )
+    return CpuBackend(program, kv_type, threads)
+
+
+def open_gpu(index: int = 0) -> "Device":
+    if not importlib.util.find_spec("cupy"):
+        raise QcandleError(
+            'CuPy is not installed. In a checkout of qcandle, run `pip install ".[cuda12]"` or `".[cuda13]"`, '
+            "for the CUDA version that nvidia-smi shows."
+        )
+    try:
+        from qcandle.kernels.cuda.cupy_device import CupyDevice
+
+        return CupyDevice(index)
+    except (ImportError, OSError, RuntimeError, AttributeError, QcandleError) as error:
+        raise QcandleError(
+            f"CUDA is not usable ({str(error).strip().splitlines()[0]}). It needs an NVIDIA GPU, its driver, and "
+            "the cuda12 or cuda13 extra that matches the version in nvidia-smi."
+        ) from None
+
+
+def _checked_gpu() -> "Device | None":
+    """The GPU that `auto` may use. Without CuPy nobody has asked for one, so nothing is said."""
+    if not importlib.util.find_spec("cupy"):
+        return None
+    from qcandle.kernels.cuda import self_check
+
+    try:
+        gpu = open_gpu()
+        self_check.check(gpu)
+    except (QcandleError, RuntimeError, OSError, ImportError) as error:
+        report.log.warning("Using the CPU, because the GPU failed its check: %s", error)
+        return None
+    return gpu
+
+
+def _on_gpu(
+    program: Program, gpu: "Device", layers: int | None, context: int, kv_type: KVType, threads: int | None
+) -> Backend:
+    """The last `layers` layers and the output matrix go to the GPU; by default as many as fit."""
+    from qcandle.kernels.cuda import CudaBackend, memory_needed
+    from qcandle.kernels.cuda.device import GpuMemoryError
+    from qcandle.kernels.offload import SplitBackend
+
+    total, free = len(program.attentions), gpu.free_memory()
+
+    def needed(count: int) -> int:
+        part = program if count >= total else program.split(total - count)[1]
+        return memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type) + HEADROOM
+
+    if layers is None:
+        layers = next((count for count in range(total, 0, -1) if needed(count) <= free), 0)
+        if layers < total:
+            sizes = report.size(needed(total)), report.size(free)
+            report.log.warning(
+                "The model needs %s and the GPU has %s free: %d of %d layers go to it.", *sizes, layers, total
+            )
+    elif needed(layers) > free:
+        raise GpuMemoryError(needed(layers), free)
+    if layers == 0:
+        return _on_cpu(program, kv_type, threads)
+    if layers >= total:
+        return CudaBackend(program, gpu, kv_type)
+    head, tail = program.split(total - layers)
+    return SplitBackend([(head, _on_cpu(head, kv_type, threads)), (tail, CudaBackend(tail, gpu, kv_type))])
+
+
+def create_engine(
+    program: Program,
+    context: int,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    kv_type: KVType = "f16",
+    gpu_layers: int | None = None,
+) -> Engine:
+    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend."""
+    _check_count("threads", threads, 1, MAX_THREADS)
+    _check_count("gpu_layers", gpu_layers, 0, 1 << 31)
+    if kv_type not in CACHE_BITS:
+        raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(CACHE_BITS)}.")
+    if device == "numpy":
+        from qcandle.kernels.reference import ReferenceBackend
+
+        return Engine(program, ReferenceBackend(program, kv_type), context)
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
+        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    if device == "cpu" and gpu_layers:
+        raise QcandleError("--gpu-layers needs a GPU, but the device is cpu. Use --device cuda.")
+    if device == "cpu" or gpu_layers == 0:
+        gpu = None
+    elif device == "auto" and not gpu_layers:
+        gpu = _checked_gpu()
+    else:
+        gpu = open_gpu(int(device.partition(":")[2] or 0))
+    backend = (
+        _on_gpu(program, gpu, gpu_layers, context, kv_type, threads) if gpu else _on_cpu(program, kv_type, threads)
+    )
+    return Engine(program, backend, context)

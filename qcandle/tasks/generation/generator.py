@@ -1,0 +1,119 @@
+"""Prompts and settings to jobs, and jobs to results. The Python API, the terminal and the server all come here."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from qcandle.base.checks import checked_number
+from qcandle.base.errors import ContextError, QcandleError
+from qcandle.runtime.engine import Engine
+from qcandle.tasks.generation.conversation import fitted
+from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.result import Completion
+from qcandle.tasks.generation.scheduler import Scheduler
+from qcandle.tasks.generation.settings import SamplingSettings
+from qcandle.text.template import ChatTemplate
+from qcandle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from qcandle.tasks.generation.grammar import Vocabulary
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Raw text, token ids, or chat messages."""
+
+_BACKLOG = 32  # pieces that other callers' steps may add to a stream that nobody is reading
+
+
+class Generator:
+    def __init__(
+        self,
+        engine: Engine,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        defaults: SamplingSettings,
+    ) -> None:
+        if len(tokenizer) > engine.vocabulary:
+            raise QcandleError(
+                f"The tokenizer has {len(tokenizer)} tokens, but the model only {engine.vocabulary}. "
+                "Pass its own with --tokenizer."
+            )
+        self.engine, self.scheduler, self.tokenizer = engine, scheduler, tokenizer
+        self.template, self.defaults = template, defaults
+
+    @functools.cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from qcandle.tasks.generation.grammar import Vocabulary
+
+        return Vocabulary(self.tokenizer)
+
+    def job(self, prompt: Prompt, settings: SamplingSettings) -> Job:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self.chat_job(prompt, settings)
+        return self.job_from_ids(self.encode(prompt), settings)
+
+    def chat_job(self, messages: Any, settings: SamplingSettings) -> Job:
+        """A chat that is too long loses its oldest turns."""
+        ids = fitted(messages, self.template, self.engine.context, settings.max_tokens)
+        return self.job_from_ids(ids, settings, reply=True)
+
+    def encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt)
+        elif isinstance(prompt, list | tuple) or getattr(prompt, "ndim", None) == 1:
+            ids = [checked_number("A token id", token, int, 0, len(self.tokenizer) - 1) for token in prompt]
+        else:
+            raise QcandleError(f"A prompt is text, a list of token ids or a list of messages, not {prompt!r:.40}.")
+        if ids:
+            return ids
+        if self.tokenizer.bos_id is None:
+            raise QcandleError("The prompt is empty, and this model has no start token to begin from. Give some text.")
+        return [self.tokenizer.bos_id]
+
+    def job_from_ids(
+        self,
+        ids: list[int],
+        settings: SamplingSettings,
+        reply: bool = False,
+        grammar: str | None = None,
+        special: bool = False,
+    ) -> Job:
+        """A `reply` starts a text of its own. `grammar` is in Lark. `special` shows control tokens in the text."""
+        if len(ids) > self.engine.context:
+            raise ContextError(len(ids), self.engine.context)
+        if not ids:
+            raise QcandleError("The chat template made an empty prompt. Choose another with --chat-template.")
+        for token in settings.logit_bias:
+            checked_number("logit_bias", token, int, 0, len(self.tokenizer) - 1)
+        if grammar is None and settings.json_schema is not None:
+            from qcandle.tasks.generation.grammar import json_rule
+
+            grammar = f"start: {json_rule(settings.json_schema)}"
+        matcher = self._vocabulary.matcher(grammar) if grammar else None
+        decoder = self.tokenizer.decoder(() if reply else ids[-8:], special)
+        return Job(ids, settings, self.engine.context, decoder, self.tokenizer, matcher)
+
+    def complete(self, jobs: list[Job]) -> list[Completion]:
+        try:
+            for job in jobs:
+                self.scheduler.submit(job)
+            return [self._wait(job) for job in jobs]
+        finally:
+            for job in jobs:
+                job.cancel()
+
+    def stream(self, job: Job) -> Iterator[str]:
+        job.backlog = _BACKLOG
+        try:
+            self.scheduler.submit(job)
+            while not job.done or job.pieces:
+                self.scheduler.run_until(lambda: job.pieces or job.done)
+                while job.pieces:
+                    yield job.pieces.popleft()
+            job.result()
+        finally:
+            job.cancel()
+
+    def _wait(self, job: Job) -> Completion:
+        self.scheduler.run_until(lambda: job.done)
+        return job.result()
