@@ -31,3 +31,7 @@ class NonFiniteError(QcandleError):
             "The model produced non-finite logits: its weights are damaged, or its keys and values exceed the "
             "float16 range of the cache. Download or convert it again."
         )
+
+
+class OutOfMemoryError(QcandleError):
+    """The state of one request, such as its KV cache, does not fit in memory. Other requests are not affected."""
