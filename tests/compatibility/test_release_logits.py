@@ -1,0 +1,36 @@
+"""Every family gives the logits that release 027695f gave, from a checkpoint and from a GGUF as it wrote them."""
+
+import numpy as np
+import pytest
+
+import qcandle
+from tests.compatibility import stored
+from tests.support.oracles import relative_error
+
+HEADERS = stored.headers()
+TOLERANCES = {"numpy": 1e-3, "cpu": 5e-3}
+QUANTIZED_TOLERANCES = TOLERANCES | {"cpu": 5e-2}  # the kernels round their inputs to int8
+
+
+def error(path, device, name):
+    with qcandle.load(path, device=device, threads=1, context=128) as model, np.load(stored.LOGITS) as expected:
+        return relative_error(stored.sample(model.logits(stored.TOKENS)), expected[name])
+
+
+@pytest.mark.parametrize("device", TOLERANCES)
+@pytest.mark.parametrize("name", HEADERS)
+def test_a_gguf_of_each_family(name, device, tmp_path):
+    path = stored.write_gguf(tmp_path / "model.gguf", HEADERS[name]["gguf"])
+    assert error(path, device, f"{name} gguf") < TOLERANCES[device]
+
+
+@pytest.mark.parametrize("name", HEADERS)
+def test_a_checkpoint_of_each_family(name, tmp_path):
+    folder = stored.write_checkpoint(tmp_path / "model", HEADERS[name]["checkpoint"])
+    path = qcandle.convert(folder, tmp_path / "model.gguf", "F32", tokenizer=stored.MODEL)
+    assert error(path, "numpy", f"{name} checkpoint") < TOLERANCES["numpy"]
+
+
+@pytest.mark.parametrize("device", QUANTIZED_TOLERANCES)
+def test_a_quantized_file(device):
+    assert error(stored.MODEL, device, "tiny") < QUANTIZED_TOLERANCES[device]
