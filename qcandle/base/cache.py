@@ -3,11 +3,10 @@
 import contextlib
 import hashlib
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from qcandle.base import system
+from qcandle.base import atomic, system
 
 
 def folder() -> Path:
@@ -30,12 +29,7 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     content = make()
-    partial = path.with_name(f"{key}.{os.getpid()}-{threading.get_ident()}.partial")
-    try:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(content).digest() + content)
-        partial.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        atomic.write_bytes(path, hashlib.sha256(content).digest() + content)
     return content

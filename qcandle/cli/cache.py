@@ -5,12 +5,13 @@ import os
 import re
 from pathlib import Path
 
-from qcandle.base import cache
+from qcandle.base import atomic, cache
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log, size
 from qcandle.cli.listing import table
 
 # QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
+# The `.partial` files here are those that release 0.1.0 left.
 _MODEL = re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?")
 _ENTRY = re.compile(r"(\w+_)?[0-9a-f]{32}(\.[\d-]+\.partial)?")
 
@@ -35,6 +36,8 @@ def _size(paths: list[Path]) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
+    for folder in cache.folder().glob("*/"):
+        atomic.remove_abandoned(folder)
     contents = _contents()
     if bool(args.names) != (args.action == "remove") or "" in args.names:
         raise QcandleError("Use `qcandle cache remove NAME...` for some entries, or `qcandle cache clear` for all.")

@@ -1,18 +1,17 @@
 """Writes GGUF files: slab by slab on all cores, and under their final names only once they are whole."""
 
-import contextlib
 import os
 import shutil
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qcandle.base import report, system
+from qcandle.base import atomic, report, system
 from qcandle.base.errors import QcandleError
 from qcandle.loaders import gguf
 from qcandle.loaders.model_file import Metadata
@@ -127,20 +126,6 @@ def _stream(tensors: list[Tensor], threads: int, write: Callable[[bytes], None])
         pool.shutdown(cancel_futures=True)
 
 
-@contextlib.contextmanager
-def _staged(paths: list[Path]) -> Iterator[list[Path]]:
-    """Temporary names, which replace `paths` if the body succeeds."""
-    temporary = [path.with_name(f"{path.name[:100]}.{os.urandom(4).hex()}.partial") for path in paths]
-    try:
-        yield temporary
-        for source, target in zip(temporary, paths, strict=True):
-            source.replace(target)
-    finally:
-        for path in temporary:
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-
 def check_threads(threads: int | None) -> None:
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
         raise QcandleError(f"The number of threads is {threads!r}. Give 1 to 1024.")
@@ -161,12 +146,13 @@ def write_parts(parts: list[Part], threads: int | None = None) -> None:
     paths, size = [part.path for part in parts], total_size(parts)
     try:
         paths[0].parent.mkdir(parents=True, exist_ok=True)
+        atomic.remove_abandoned(paths[0].parent)  # they may be what fills the disk
         if size > (free := shutil.disk_usage(paths[0].parent).free):
             raise WriteError(
                 f"{paths[0]} needs {report.size(size)}, but its disk has {report.size(free)} free. "
                 "Make room, or write it elsewhere."
             )
-        with _staged(paths) as temporary, report.progress(f"Writing {paths[0].name}", size) as advance:
+        with atomic.staged(paths) as temporary, report.progress(f"Writing {paths[0].name}", size) as advance:
             for path, (_, header, tensors) in zip(temporary, parts, strict=True):
                 with path.open("xb") as file:
                     advance(file.write(header))

@@ -54,14 +54,17 @@ def test_a_disk_that_is_too_small_is_noticed_first(folder, monkeypatch):
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))", 1, "Cannot write old.gguf"),
         ("os.fsync = lambda file: signal.raise_signal(signal.SIGINT)", 130, "Interrupted"),
+        ("os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)", -15, ""),
+        ("signal.signal(1, signal.SIG_DFL); os.fsync = lambda file: signal.raise_signal(signal.SIGHUP)", -1, ""),
         ("os.fsync = lambda file: signal.raise_signal(signal.SIGKILL)", -9, ""),
     ],
-    ids=["full", "interrupted", "killed"],
+    ids=["full", "interrupted", "terminated", "hung up", "killed"],
 )
 def test_accidents(folder, accident, code, message):
     before = snapshot(folder)
     script = f"import os, resource, signal, sys; signal.signal(2, signal.default_int_handler); {accident}\n{CONVERT}"
     result = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
     assert result.returncode == code and message in result.stderr and "Traceback" not in result.stderr
-    killed = code == -signal.SIGKILL
-    assert {name: data for name, data in snapshot(folder).items() if not (killed and "partial" in name)} == before
+    if code == -signal.SIGKILL:  # the next run cleans up
+        qcandle.convert(folder / "m.gguf", folder / "next.gguf", "F16").unlink()
+    assert snapshot(folder) == before
