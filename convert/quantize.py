@@ -9,6 +9,7 @@ from typing import Any
 
 from qcandle.api.conversion import Conversion
 from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import read_text
 from qcandle.calibration.recipe import Recipe
 from qcandle.cli import guarded
 from qcandle.cli.convert import finish, tensor_type
@@ -56,7 +57,7 @@ def parse() -> argparse.Namespace:
     args.output = args.rest[0] if len(args.rest) == 2 else None
     if args.tensor_type_file:
         try:
-            args.tensor_type += map(tensor_type, args.tensor_type_file.read_text("utf-8-sig", "replace").split())
+            args.tensor_type += map(tensor_type, read_text(args.tensor_type_file).split())
         except argparse.ArgumentTypeError as error:
             parser.error(f"{args.tensor_type_file}: {error}")
     return args

@@ -3,21 +3,21 @@
 import contextlib
 import json
 import os
-import secrets
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qcandle.base import atomic
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
+from qcandle.base.text_files import json_value, read_text
 from qcandle.cli import streams
 from qcandle.cli.options import SAMPLING
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.result import Completion
 from qcandle.tasks.generation.settings import SamplingSettings
-from qcandle.text.template_files import read_text
 
 Messages = list[dict[str, Any]]
 
@@ -130,16 +130,11 @@ class Session:
         path = _path(name, "/save")
         if path.exists() and not _holds_messages(path):
             raise QcandleError(f"{path} exists and is not a saved conversation. Choose another name.")
-        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         try:
             text = json.dumps(self._messages, indent=2, ensure_ascii=False) + "\n"
-            partial.write_text(text, encoding="utf-8", errors="replace")
-            partial.replace(path)
+            atomic.write_bytes(path, text.encode(errors="replace"))
         except OSError as error:
             raise QcandleError(f"Cannot write {path}: {error.strerror}. Choose another name.") from None
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
         log.info("Saved %d messages to %s.", len(self._messages), path)
 
     def _load(self, name: str) -> None:
@@ -164,10 +159,9 @@ def _path(name: str, command: str) -> Path:
 
 
 def _read_messages(path: Path) -> Messages:
-    with contextlib.suppress(ValueError, RecursionError):
-        messages = json.loads(read_text(path))
-        if isinstance(messages, list) and all(isinstance(item, dict) and "role" in item for item in messages):
-            return messages
+    messages = json_value(read_text(path), path)
+    if isinstance(messages, list) and all(isinstance(item, dict) and "role" in item for item in messages):
+        return messages
     raise QcandleError(f'{path} is not a conversation. It should be a JSON list of {{"role": ..., "content": ...}}.')
 
 

@@ -7,7 +7,7 @@ from collections import abc
 from collections.abc import Callable, Iterator
 
 from qcandle.base import report
-from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import read_stream
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.job import Job
 from qcandle.tasks.generation.result import Completion
@@ -23,11 +23,7 @@ def piped_input() -> str | None:
     with contextlib.suppress(OSError, ValueError):  # Windows cannot poll a pipe
         if not select.select([sys.stdin], [], [], 2)[0]:
             report.log.info("Waiting for standard input. If there is none, add < /dev/null.")
-    data = sys.stdin.buffer.read()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise QcandleError("Standard input is not text. Convert it to plain text first.")
-    return text.replace("\r\n", "\n")
+    return read_stream(sys.stdin.buffer, "Standard input")
 
 
 def pieces(generator: Generator, job: Job) -> abc.Generator[str, None, None]:

@@ -1,26 +1,23 @@
-"""JSON files, however an editor saved them."""
+"""The JSON files of a checkpoint."""
 
-import json
+import io
 import os
 from pathlib import Path
 from typing import Any
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import json_value, read_stream
 from qcandle.loaders.binary import impostor
+
+_REMEDY = "Correct it, or download it again."
 
 
 def parse_json(content: bytes, name: str) -> dict[str, Any]:
-    """An object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if problem := impostor(content[:64]):
         raise QcandleError(f"{name} {problem}")
-    try:
-        value = json.loads(content)
-    except UnicodeDecodeError as error:
-        raise QcandleError(f"{name} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise QcandleError(f"{name} is not valid JSON: {error}. Correct it, or download it again.") from None
+    value = json_value(read_stream(io.BytesIO(content), name), name, _REMEDY)
     if not isinstance(value, dict):
-        raise QcandleError(f"{name} must hold a JSON object, {{...}}. Correct it, or download it again.")
+        raise QcandleError(f"{name} must hold a JSON object, {{...}}. {_REMEDY}")
     return value
 
 

@@ -1,35 +1,27 @@
 """A text file of any size as equal chunks of tokens, cut as llama.cpp's tools cut it."""
 
-import os
 import re
 from collections.abc import Iterator
 from itertools import islice
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import PathName, file_pieces
 from qcandle.text.tokenizer import Tokenizer
 
 LENGTH = 512
 
-PathName = str | os.PathLike[str]
-
-_PIECE = 1 << 16  # characters that are tokenized at a time
 _LAST_BREAK = re.compile(r".*(?:\w(?= \w)|\S\n(?=\w))", re.DOTALL)  # between words or lines, where no token spans
 
 
 def _pieces(path: PathName) -> Iterator[str]:
     """The text without its last line end."""
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig", newline="") as file:
-            text = file.read(_PIECE)
-            while more := file.read(_PIECE):
-                cut = match.end() if (match := _LAST_BREAK.match(text)) else len(text)
-                yield text[:cut]
-                text = text[cut:] + more
-            yield text.removesuffix("\n")
-    except UnicodeError:
-        raise QcandleError(f"{path} is not UTF-8 text. Convert it, or give another file.") from None
-    except OSError as error:
-        raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from None
+    pieces = filter(None, file_pieces(path))
+    text = next(pieces, "")
+    for more in pieces:
+        cut = match.end() if (match := _LAST_BREAK.match(text)) else len(text)
+        yield text[:cut]
+        text = text[cut:] + more
+    yield text.removesuffix("\n")
 
 
 def read_tokens(path: PathName, tokenizer: Tokenizer, parse_special: bool = False) -> Iterator[int]:

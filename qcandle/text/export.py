@@ -12,11 +12,12 @@ import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
+from qcandle.base.text_files import read_text
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.alphabet import SPACE
 from qcandle.text.source import Source, Token
-from qcandle.text.template_files import checkpoint_templates, read_text
+from qcandle.text.template_files import checkpoint_templates
 from qcandle.text.tokenizer_json import read_spec, spec_of_parts
 from qcandle.text.tokenizer_model import read_model
 from qcandle.text.vocabulary import END_NAMES, GGML, OURS, Kind

@@ -1,11 +1,11 @@
 """Where chat templates come from: a checkpoint, the model file, the built-in ones, or a file of the user's."""
 
-import codecs
 import os
 import re
 from pathlib import Path
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import read_text
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
 
@@ -14,20 +14,6 @@ BUILT_IN = ("llama2", "llama3", "chatml", "mistral", "gemma")
 FLAG = f"--chat-template with one of {', '.join(BUILT_IN)} or a Jinja file"
 
 Templates = dict[str, str]  # sources by name; "default" and "tool_use" are chosen automatically
-
-
-def read_text(path: Path) -> str:
-    """A text file as any editor saves it, with line feeds."""
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise QcandleError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return re.sub("\r\n?", "\n", text)
 
 
 def checkpoint_templates(folder: Path) -> Metadata:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qcandle
+from qcandle.base import text_files
 from qcandle.cli import main
 from qcandle.loaders.gguf import read_gguf
 from qcandle.text import chunks
@@ -76,16 +77,17 @@ def test_a_checkpoint_is_an_unquantized_reference(tmp_path, text, capsys):
 
 @pytest.mark.parametrize("source", ["SentencePiece", oracles.SMOL])
 def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(model, tmp_path, monkeypatch, source):
-    monkeypatch.setattr(chunks, "_PIECE", 61)
+    monkeypatch.setattr(text_files, "_BLOCK", 61)
     words = ["ab", "a", "bab", " ", " ", "  ", "\n", "\r\n", "é", "12", "it's", ".", "x y", "城市\n城", "<s>"]
     text = "".join(np.random.default_rng(0).choice(words, 3000)) + " ab" * 9 + "."
     (tmp_path / "long.txt").write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\n")
     tokenizer = qcandle.load_tokenizer(model if source == "SentencePiece" else source)
-    assert list(chunks.read_tokens(tmp_path / "long.txt", tokenizer)) == tokenizer.encode(text, parse_special=False)
+    expected = tokenizer.encode(text.replace("\r\n", "\n"), parse_special=False)
+    assert list(chunks.read_tokens(tmp_path / "long.txt", tokenizer)) == expected
 
 
 def test_memory_does_not_grow_with_the_text(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(chunks, "_PIECE", 1000)
+    monkeypatch.setattr(text_files, "_BLOCK", 1000)
     peaks = []
     for repeats in (500, 500, 8000):
         (tmp_path / "long.txt").write_text("ab cd " * repeats)
