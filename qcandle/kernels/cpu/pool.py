@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.base import system
+from qcandle.base.report import log
 from qcandle.jit.compiler import Compiled, Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value
@@ -135,9 +136,14 @@ class Pool:
         shared = (self._state.ctypes.data, self._schedule.ctypes.data, self._threads)
         self._arguments = [(*shared, scratch.ctypes.data, self._give_way) for scratch in self._scratch]
         self._alarms = [threading.Lock() for _ in range(1, self._threads)]  # unlocked means "there is work"
-        for alarm, arguments in zip(self._alarms, self._arguments[1:], strict=True):
-            threading.Thread(target=self._serve, args=(alarm, arguments), name="qcandle-worker", daemon=True).start()
-        self._process = os.getpid()
+        self._process = os.getpid()  # before any worker starts: a second `_start` would free the state under it
+        for running, (alarm, arguments) in enumerate(zip(self._alarms, self._arguments[1:], strict=True), 1):
+            worker = threading.Thread(target=self._serve, args=(alarm, arguments), name="qcandle-worker", daemon=True)
+            try:
+                worker.start()
+            except RuntimeError as error:  # a limit on threads or memory; any number of workers can finish a run
+                log.warning("Running on %d of %d threads: %s. Lower --threads.", running, self._threads, error)
+                break
 
     def _wake(self) -> None:
         for alarm in self._alarms:
