@@ -9,6 +9,7 @@ import numpy as np
 
 from qcandle import models
 from qcandle.base import report
+from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.calibration.recipe import Recipe
@@ -99,8 +100,7 @@ class Conversion:
 
     def lay_out(self, output: PathName | None, split_size: int | None = None) -> list[writer.Part]:
         """With no `output`, or a folder, the file is named for the model and the mix."""
-        if split_size is not None and (not isinstance(split_size, int) or split_size < 1):
-            raise QcandleError(f"The split size is {split_size!r}. Give a positive number of bytes.")
+        split_size = checked_number("split_size", split_size, int, 1, optional=True)
         name = os.path.expanduser(output or ".")
         target = Path(name)
         if os.path.isdir(name) or name.endswith(("/", os.sep)):
@@ -142,7 +142,7 @@ class Conversion:
 
     def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
         """The path of the file, or of its first part."""
-        writer.check_threads(threads)
+        threads = checked_threads(threads)
         self._check_output(parts, overwrite)
         writer.write_parts(parts, threads)
         log.info("Wrote %s", summary(parts))

@@ -2,18 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from numbers import Integral, Real
 
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 
 DEFAULT_TOKENS = 8192, 20480  # the least and the most
 LEAST_TOKENS = 512
-
-
-def _check(name: str, value: object, kind: type, least: float, most: float) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most):  # type: ignore[operator]
-        whole = "whole " * (kind is Integral)
-        raise QcandleError(f"The {name} is {value!r}. Give a {whole}number from {least:,} to {most:,}.")
 
 
 @dataclass(frozen=True)
@@ -29,10 +23,10 @@ class Recipe:
     bits: float | None = None
 
     def __post_init__(self) -> None:
-        _check("number of calibration tokens", self.calibration_tokens, Integral, LEAST_TOKENS, 1 << 24)
-        _check("seed", self.seed, Integral, 0, (1 << 64) - 1)
-        _check("target size in bytes", self.target_size, Integral, 1, 10**15)
-        _check("number of bits per weight", self.bits, Real, 1, 32)
+        checked_number("calibration_tokens", self.calibration_tokens, int, LEAST_TOKENS, 1 << 24, optional=True)
+        checked_number("seed", self.seed, int, 0, (1 << 64) - 1, optional=True)
+        checked_number("target_size", self.target_size, int, 1, 10**15, optional=True)
+        checked_number("bits", self.bits, float, 1, 32, optional=True)
         for path in (self.imatrix, self.calibration_text):
             if path is not None and not isinstance(path, str | os.PathLike):
                 raise QcandleError(f"{path!r:.80} is not a path. Give the name of a file.")

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from qcandle.base import system
-from qcandle.converter.writer import check_threads
+from qcandle.base.checks import checked_threads
 
 T = TypeVar("T")
 
@@ -58,8 +58,7 @@ class Workers:
 @contextlib.contextmanager
 def start(threads: int | None) -> Iterator[Workers]:
     """Meanwhile BLAS keeps to the thread that calls it. Overflow is silent: whoever uses a result checks it."""
-    check_threads(threads)
-    threads = threads or system.default_threads()
+    threads = checked_threads(threads) or system.default_threads()
     pool = ThreadPoolExecutor(threads, initializer=lambda: np.seterr(all="ignore"))
     try:
         with threadpool_limits(1, "blas"), np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qcandle.base import system
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.cli.options import add_model_options, load_model
 from qcandle.measure.benchmark import Benchmark, Workload
@@ -26,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     for name, least in (("prompt_tokens", 0), ("decode_tokens", 0), ("depth", 0), ("batch", 1), ("repetitions", 1)):
-        if getattr(args, name) < least:
-            raise QcandleError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(args, name)}.")
+        checked_number("--" + name.replace("_", "-"), getattr(args, name), int, least)
     both = (
         Workload("prefill", args.prompt_tokens, args.depth),
         Workload("decode", args.decode_tokens, args.depth, args.batch),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 
 if TYPE_CHECKING:
@@ -24,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace, least_length: int) -> None:
     """Before any model is loaded."""
     for flag, value, least in (("--chunks", args.chunks, 1), ("--context", args.context, least_length)):
-        if value is not None and not least <= value < 1 << 31:
-            raise QcandleError(f"{flag} is {value}. Give a number from {least} up.")
+        checked_number(flag, value, int, least, (1 << 31) - 1, optional=True)
     if not os.path.exists(os.path.expanduser(args.file)):
         raise QcandleError(f"{args.file} does not exist. Give the path of a text file with -f.")
 

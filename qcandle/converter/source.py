@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from qcandle import loaders
-from qcandle.base.errors import QcandleError
+from qcandle.base.checks import checked_number
+from qcandle.base.errors import QcandleError, SettingError
 from qcandle.base.report import log
 from qcandle.loaders import ggml, gguf, llama2c
 from qcandle.loaders.binary import Reader
@@ -27,11 +28,11 @@ _SAMPLING: dict[str, tuple[str, type, float]] = {  # by generation_config.json's
 def _sampling_defaults(path: Path) -> Metadata:
     config, metadata = read_json(path) if path.exists() else {}, {}
     for name, (key, kind, largest) in _SAMPLING.items():
-        value = config.get(name)
-        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= largest:
-            metadata[f"general.sampling.{key}"] = kind(value)
-        elif value is not None:
-            log.warning("Ignoring %s in %s: %.40r is not a number from 0 to %g.", name, path, value, largest)
+        try:
+            if (value := config.get(name)) is not None:
+                metadata[f"general.sampling.{key}"] = kind(checked_number(name, value, float, 0, largest))
+        except SettingError as error:
+            log.warning("Ignoring %s in %s: %s", name, path, error)
     return metadata
 
 

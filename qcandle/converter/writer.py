@@ -126,11 +126,6 @@ def _stream(tensors: list[Tensor], threads: int, write: Callable[[bytes], None])
         pool.shutdown(cancel_futures=True)
 
 
-def check_threads(threads: int | None) -> None:
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
-        raise QcandleError(f"The number of threads is {threads!r}. Give 1 to 1024.")
-
-
 def check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
     if not os.path.exists(path):
         return

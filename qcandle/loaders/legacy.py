@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qcandle.base.errors import QcandleError
+from qcandle.base.checks import checked_number
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.model_file import Metadata
 
@@ -52,8 +52,7 @@ class Sizes:
         }
         for name, key in _SETTING_KEYS.items():
             value = defaults[name] if (given := settings.get(name)) is None else given
-            if not isinstance(value, int | float) or not 0 < value < 1 << 32:
-                raise QcandleError(f"--{name.replace('_', '-')} is {value!r}. Give a positive number below 2**32.")
+            value = checked_number("--" + name.replace("_", "-"), value, float, 1e-45, (1 << 32) - 1)  # float32's least
             metadata[key] = math.ceil(value) if name == "context" else float(np.float32(value))
         return metadata
 

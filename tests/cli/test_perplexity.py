@@ -105,8 +105,8 @@ def test_memory_does_not_grow_with_the_text(model, tmp_path, capsys, monkeypatch
         (["-f", "."], "Cannot read ."),
         (["-f", "m.gguf"], "is not UTF-8 text"),
         (["-f", "short.txt"], "has 2 tokens, but a chunk takes 512"),
-        (["-f", "text.txt", "--chunks=0"], "--chunks is 0"),
-        (["-f", "text.txt", "-c2"], "--context is 2"),
+        (["-f", "text.txt", "--chunks=0"], "--chunks must be an integer from 1"),
+        (["-f", "text.txt", "-c2"], "--context must be an integer from 3"),
         (["-f", "text.txt", "--reference=other.gguf"], "different tokens"),
     ],
 )
