@@ -49,7 +49,7 @@ def test_vocabulary_and_settings(stored, caplog):
     for key, value in files.VOCABULARY.items():
         np.testing.assert_array_equal(metadata[key], value)
     assert Tokenizer(metadata).encode("ab é\n") == [1, 263, 259, 264, 13]
-    with pytest.raises(QcandleError, match="--norm-eps must be .* not nan"):
+    with pytest.raises(QcandleError, match=r"--norm-eps must be .* not nan"):
         open_file(path, norm_eps=float("nan"))
 
 
