@@ -3,7 +3,9 @@ import signal
 
 import pytest
 
+from tests.support.guard_pages import guard_pages  # noqa: F401
 from tests.support.instruction_sets import instruction_set  # noqa: F401
+from tests.support.strict import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 
 @pytest.fixture(autouse=True, scope="session")
