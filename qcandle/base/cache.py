@@ -1,17 +1,25 @@
-"""The cache folder, and small checksummed entries in it. A damaged or read-only cache only costs time."""
+"""The cache folder, and small checksummed entries in it. A damaged or unwritable entry only costs time."""
 
 import contextlib
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from qcandle.base import atomic, system
+from qcandle.base import atomic
 
 
 def folder() -> Path:
     """May not exist yet. `models/` holds converted models; every other subfolder holds entries."""
-    return Path(os.environ.get("QCANDLE_CACHE") or system.user_cache_folder() / "qcandle").expanduser()
+    if chosen := os.environ.get("QCANDLE_CACHE"):
+        return Path(chosen).expanduser()
+    if sys.platform == "darwin" and (usual := Path.home() / "Library/Caches/qcandle").is_dir():
+        return usual  # release 0.1.0 used it even with XDG_CACHE_HOME set
+
+    import platformdirs
+
+    return platformdirs.user_cache_path("qcandle", appauthor=False, opinion=False)
 
 
 def digest(*parts: str | bytes) -> str:
