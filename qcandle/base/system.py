@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import platform
+import re
 import subprocess
 import sys
 import weakref
@@ -31,8 +32,15 @@ def _kilobyte_field(path: str, name: str) -> int:
     return sum(int(line.split()[1]) << 10 for line in _read(path).splitlines() if line.startswith(f"{name}:"))
 
 
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
+
+
 def _sysctl(name: str) -> str:
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return _output("/usr/sbin/sysctl", "-n", name)
 
 
 def _cgroup_values(name: str) -> list[str]:
@@ -42,14 +50,6 @@ def _cgroup_values(name: str) -> list[str]:
     return [value for group in (Path(own), *Path(own).parents) if (value := _read(root / group / name))]
 
 
-def user_cache_folder() -> Path:
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
 def cpu_name() -> str:
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string")
@@ -57,10 +57,8 @@ def cpu_name() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def extra_cpu_features() -> set[str]:
-    """Arm's dot product, which LLVM does not list on every system that has it."""
-    if platform.machine().lower() not in ("arm64", "aarch64"):
-        return set()
+def extra_arm_features() -> set[str]:
+    """The dot product, which LLVM does not list on every system that has it. Only an Arm process may ask."""
     if sys.platform == "win32":
         present = ctypes.windll.kernel32.IsProcessorFeaturePresent(43)  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
     elif sys.platform == "linux":
@@ -93,10 +91,18 @@ def available_memory() -> int:
     if not free:
         import psutil
 
-        return psutil.virtual_memory().available
+        return max(psutil.virtual_memory().available, _macos_reclaimable() if sys.platform == "darwin" else 0)
     limits = (*_cgroup_values("memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     used = _kilobyte_field("/proc/self/status", "RssAnon")
     return max(0, min([free, *(int(limit) - used for limit in limits if limit.isdigit())]))
+
+
+def _macos_reclaimable() -> int:
+    """Free memory and the whole file cache, as Activity Monitor counts them. psutil leaves out active file pages."""
+    statistics = _output("/usr/bin/vm_stat")
+    page = re.search(r"page size of (\d+)", statistics)
+    counts = re.findall(r"^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", statistics, re.MULTILINE)
+    return int(page[1]) * sum(map(int, counts)) if page else 0
 
 
 def allocate(size: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,17 +40,21 @@ ISAS = {
     )
 }
 
+_FAMILIES = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}  # by the first part of an LLVM triple
+
 
 @functools.cache
 def available() -> tuple[Isa, ...]:
     import llvmlite.binding as llvm
 
-    family = "x86" if platform.machine().lower() in ("x86_64", "amd64") else "arm"
+    # The process's own triple decides: `platform.machine()` says ARM64 to an emulated x64 Python on Windows.
+    family = _FAMILIES.get(llvm.get_process_triple().partition("-")[0], "any")
     try:
         present = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:
         present = set()
-    present |= system.extra_cpu_features()
+    if family == "arm":
+        present |= system.extra_arm_features()
     return tuple(isa for isa in ISAS.values() if isa.family in (family, "any") and present >= set(isa.features))
 
 

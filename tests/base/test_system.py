@@ -1,6 +1,8 @@
 import os
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from qcandle.base import system
@@ -36,3 +38,24 @@ def test_free_memory_respects_the_cgroup(monkeypatch):
     assert system.available_memory() == 8000 * 1024
     files |= {"/sys/fs/cgroup/memory.max": "5000", "/proc/self/status": "RssAnon:   1 kB"}
     assert system.available_memory() == 5000 - 1024
+
+
+VM_STAT = """Mach Virtual Memory Statistics: (page size of 16384 bytes)
+Pages free:                                4000.
+Pages active:                            500000.
+Pages inactive:                          200000.
+Pages speculative:                         1000.
+Pages wired down:                        100000.
+Pages purgeable:                           2000.
+Pages purged:                           9000000.
+File-backed pages:                       600000.
+Anonymous pages:                         101000."""
+
+
+@pytest.mark.parametrize(("statistics", "pages"), [(VM_STAT, 606_000), ("", 205_000)], ids=["vm_stat", "none"])
+def test_the_file_cache_of_macos_counts_as_free(monkeypatch, statistics, pages):
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(system, "_read", lambda path: "")
+    monkeypatch.setattr(system, "_output", lambda command: statistics)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=205_000 * 16384))
+    assert system.available_memory() == pages * 16384

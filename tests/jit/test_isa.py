@@ -1,0 +1,25 @@
+import platform
+
+import llvmlite.binding as llvm
+import pytest
+
+from qcandle.base import system
+from qcandle.jit import isa
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "best"),
+    [
+        ("x86_64-pc-windows-msvc", isa.ISAS["avx2"].features, "avx2"),
+        ("x86_64-pc-windows-msvc", ("sse4.2",), "generic"),
+        ("aarch64-pc-windows-msvc", (), "neon"),
+        ("arm64-apple-darwin24.0.0", (), "neon"),
+        ("armv7l-unknown-linux-gnueabihf", ("dotprod",), "generic"),
+    ],
+)
+def test_the_process_decides_on_an_arm_computer(monkeypatch, triple, features, best):
+    monkeypatch.setattr(platform, "machine", lambda: "ARM64")
+    monkeypatch.setattr(system, "extra_arm_features", lambda: {"dotprod"})
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: dict.fromkeys(features, True))
+    assert isa.available.__wrapped__()[0].name == best
