@@ -57,65 +57,82 @@ def _explained(name: str) -> Iterator[None]:
 
 @dataclass
 class _Snapshot:
-    """One commit of a repository."""
+    """One commit of a repository. Every file comes from it, even if the branch moves meanwhile."""
 
     name: str
-    folder: Path  # in the Hub's cache
+    commit: str | None  # a mirror may not state it
     files: list[str]
 
     def fetch(self, *files: str) -> Path:
-        """The path of the first. An absent file is named before any download starts."""
+        """The commit's folder, with these files in it. An absent one is named before any download starts."""
         if absent := [file for file in files if file not in self.files]:
             raise QcandleError(f"{self.name} lacks {absent[0]}. Use another copy of this model.")
         with _explained(self.name):
-            for file in files:
-                if not (self.folder / file).is_file():
-                    huggingface_hub.hf_hub_download(self.name, file)
-        return self.folder / files[0]
+            return [self._fetch(file) for file in files][-1]
+
+    def _fetch(self, file: str) -> Path:
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.commit)
+        path = (
+            cached
+            if isinstance(cached, str)
+            else huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
+        )
+        folder = Path(path).parents[file.count("/")]
+        if path != cached:  # a download by commit records no branch, and `hf cache prune` removes what has none
+            with contextlib.suppress(OSError):
+                (refs := folder.parent.with_name("refs")).mkdir(exist_ok=True)
+                (refs / "main").write_text(folder.name)
+        return folder
 
     def fetch_model(self, file: str | None, weights: bool, vet: Vet | None) -> Path:
         """A file with all its parts, or else the checkpoint."""
         if file:
-            return self.fetch(*(part.as_posix() for part in gguf.parts(Path(file))))
+            parts = [part.as_posix() for part in gguf.parts(Path(file))]
+            return self.fetch(*parts) / parts[0]
         shards = safetensors.weight_files([file for file in self.files if "/" not in file])
-        if weights and not shards:
+        small = [file for file in self.files if file in _SMALL_FILES or file.startswith("additional_chat_templates/")]
+        if (weights and not shards) or not small:
             raise safetensors.no_weights(self.name, self.files)
-        for file in self.files:  # these come first, so that a refusal costs no large download
-            if file in _SMALL_FILES or file.startswith("additional_chat_templates/"):
-                self.fetch(file)
+        folder = self.fetch(*small)  # these come first, so that a refusal costs no large download
         if weights:
-            safetensors.quantization(read_json(self.fetch("config.json")), self.name)
+            safetensors.quantization(read_json(self.fetch("config.json") / "config.json"), self.name)
             if vet:
-                vet(self.folder)
+                vet(folder)
             if safetensors.INDEX in self.files and shards != ["model.safetensors"]:
-                shards = safetensors.shard_names(self.fetch(safetensors.INDEX))
+                shards = safetensors.shard_names(folder / safetensors.INDEX)
             self.fetch(*shards)
-        return self.folder
+        return folder
 
 
-def _cached(name: str, root: Path) -> Iterator[_Snapshot]:
-    """What was downloaded before: the main branch first, then other commits from the newest."""
-    main = ""
-    with contextlib.suppress(OSError):
-        main = (root / "refs" / "main").read_text().strip()
-    for folder in sorted(root.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime)):
-        if files := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]:
-            yield _Snapshot(name, folder, files)
+def _cached_folders(name: str) -> Iterator[Path]:
+    """The main branch first, then all commits from the newest. Only those need a scan of the whole cache."""
+    with contextlib.suppress(OSError, ValueError):
+        yield Path(huggingface_hub.snapshot_download(name, local_files_only=True, allow_patterns=[]))
+    with contextlib.suppress(OSError, ValueError, errors.CacheNotFound):
+        for repository in huggingface_hub.scan_cache_dir().repos:
+            if (repository.repo_type, repository.repo_id) == ("model", name):
+                for revision in sorted(repository.revisions, key=lambda revision: -revision.last_modified):
+                    yield revision.snapshot_path
+
+
+def _cached(name: str) -> Iterator[_Snapshot]:
+    for folder in _cached_folders(name):
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        yield _Snapshot(name, folder.name, files)
 
 
 def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, vet: Vet | None) -> Path:
     """The file that `choose` picks from the repository's files, or its checkpoint's folder if that picks none."""
-    root = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
     try:
         with _explained(name):
             info = huggingface_hub.HfApi().model_info(name, timeout=TIMEOUT)
     except QcandleError:
-        for snapshot in _cached(name, root):
+        for snapshot in _cached(name):
             with contextlib.suppress(QcandleError):
                 path = snapshot.fetch_model(choose(snapshot.files), weights, vet)
                 if not constants.HF_HUB_OFFLINE:
                     log.warning("The Hub did not list %s, so the copy that was downloaded before is used.", name)
                 return path
         raise
-    snapshot = _Snapshot(name, root / "snapshots" / str(info.sha), [file.rfilename for file in info.siblings or ()])
+    snapshot = _Snapshot(name, info.sha, [file.rfilename for file in info.siblings or ()])
     return snapshot.fetch_model(choose(snapshot.files), weights, vet)

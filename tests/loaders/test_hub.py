@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 
 import qcandle
@@ -88,3 +89,20 @@ def test_refusals_come_before_any_weights_are_downloaded(hub):
         assert cause in message
     assert all(name.endswith(".json") for name in hub.downloads)
     assert hub.open("me/gated", HF_TOKEN="let-me-in") == ["Q8_0"]
+
+
+def test_all_files_come_from_the_commit_that_was_listed(hub, tmp_path):
+    files.checkpoint(hub.root / "me" / "m", shards=2)
+    hub.moved = "2" * 40
+    assert hub.open("me/m") == ["Q8_0"]
+    (repository,) = huggingface_hub.scan_cache_dir(tmp_path / "home" / "hub").repos
+    assert [(revision.commit_hash, revision.refs) for revision in repository.revisions] == [(hub.commit, {"main"})]
+
+
+def test_a_deleted_download_leaves_the_others_usable_offline(hub, tmp_path):
+    for quant in ("Q4_0", "Q8_0"):
+        (hub.root / "me" / "m").mkdir(parents=True, exist_ok=True)
+        files.saved(hub.root / "me" / "m" / f"m-{quant}.gguf", files.small_model(format=quant))
+    assert hub.open("me/m:Q4_0", "me/m:Q8_0") == ["Q4_0", "Q8_0"]
+    next(tmp_path.glob("home/hub/*/snapshots/*/m-Q8_0.gguf")).resolve().unlink()
+    assert hub.open("me/m:Q4_0", HF_HUB_OFFLINE="1") == ["Q4_0"]

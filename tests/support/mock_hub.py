@@ -13,6 +13,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.downloads, self.down, self.commit = [], False, "1" * 40
+        self.moved = None  # once set, main is this commit as soon as it has been listed, and its files are empty
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
 
@@ -34,8 +35,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             hub.downloads.append(match[2])
-        data = (folder / match[2]).read_bytes()
-        return self.reply(200, data, {"X-Repo-Commit": hub.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
+        commit, data = hub.commit, (folder / match[2]).read_bytes()
+        if hub.moved and hub.commit not in self.path:
+            commit, data = hub.moved, b""
+        return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
 
     do_HEAD = do_GET
 
