@@ -27,6 +27,8 @@ _SMALL_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "rwkv_vocab_v20230424.txt",
     "chat_template.jinja",
     "chat_template.json",
     safetensors.INDEX,

@@ -6,10 +6,10 @@ import re
 
 from qcandle.base.errors import QcandleError
 from qcandle.text import alphabet
-from qcandle.text.vocabulary import Kind, Prefix, Vocabulary
+from qcandle.text.vocabulary import Algorithm, SpacePrefix, TokenType, Vocabulary
 
-_CONTROL = (Kind.CONTROL, Kind.UNKNOWN)
-_PREFIX_AFTER = {Prefix.ALWAYS: (*_CONTROL, Kind.USER_DEFINED), Prefix.CONTROL: _CONTROL}
+_CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_PREFIX_AFTER = {SpacePrefix.ALWAYS: (*_CONTROL, TokenType.USER_DEFINED), SpacePrefix.CONTROL: _CONTROL}
 
 
 def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
@@ -17,12 +17,12 @@ def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
         raise QcandleError(
             f"The token id {id} is out of range: ids are integers from 0 to {len(vocabulary.tokens) - 1}."
         )
-    token, kind = vocabulary.tokens[id], int(vocabulary.kinds[id])
-    if kind == Kind.UNUSED or (kind in _CONTROL and not special):
+    token, kind = vocabulary.tokens[id], int(vocabulary.types[id])
+    if kind == TokenType.UNUSED or (kind in _CONTROL and not special):
         return b""
-    if kind == Kind.NORMAL and vocabulary.byte_level:
+    if kind == TokenType.NORMAL and vocabulary.byte_level:
         return alphabet.unspell(token)
-    if kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+    if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
         return bytes.fromhex(token[3:5])
     if kind not in _CONTROL and not vocabulary.byte_level:
         token = token.replace(alphabet.SPACE, " ")
@@ -35,7 +35,8 @@ class Decoder:
     def __init__(self, vocabulary: Vocabulary, special: bool) -> None:
         self._vocabulary, self._special = vocabulary, special
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._prefixed = vocabulary.prefix != Prefix.NEVER  # a space that comes next was added by `encode`
+        # Whether a space that comes next was added by `encode`, or only marks the first word.
+        self._prefixed = vocabulary.prefix != SpacePrefix.NEVER or vocabulary.algorithm == Algorithm.WORDPIECE
 
     def feed(self, id: int) -> str:
         """The text that this token completes."""
@@ -43,9 +44,11 @@ class Decoder:
         data = token_bytes(vocabulary, id, self._special)
         if not data:
             return ""
-        if self._prefixed and (vocabulary.kinds[id] != Kind.USER_DEFINED or vocabulary.prefix == Prefix.CONTROL):
+        if self._prefixed and (
+            vocabulary.types[id] != TokenType.USER_DEFINED or vocabulary.prefix == SpacePrefix.CONTROL
+        ):
             data = data.removeprefix(b" ")
-        self._prefixed = vocabulary.kinds[id] in _PREFIX_AFTER.get(vocabulary.prefix, ())
+        self._prefixed = vocabulary.types[id] in _PREFIX_AFTER.get(vocabulary.prefix, ())
         return self._utf8.decode(data)
 
     def flush(self) -> str:

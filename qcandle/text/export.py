@@ -6,7 +6,6 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,14 @@ from qcandle.base.text_files import read_text
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.alphabet import SPACE
-from qcandle.text.source import Source, Token
+from qcandle.text.source import Source, Token, token_text
 from qcandle.text.template_files import checkpoint_templates
-from qcandle.text.tokenizer_json import read_spec, spec_of_parts
+from qcandle.text.tokenizer_json import read_spec, spec_of_parts, spec_of_word_list, with_bert_options
 from qcandle.text.tokenizer_model import read_model
-from qcandle.text.vocabulary import END_NAMES, GGML, OURS, Kind
+from qcandle.text.vocabulary import END_NAMES, GGML, OURS, Algorithm, TokenType
+from qcandle.text.wordpiece import gguf_spelling
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # the first one present is read
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")  # the first one present is read
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # GGUF's names to transformers'
 MAX_TOKENS = 1 << 22
 
@@ -34,23 +34,25 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
     config = _optional(folder / "special_tokens_map.json")
     config |= {key: value for key, value in _optional(folder / "tokenizer_config.json").items() if value is not None}
     source = _read(file, config)
+    algorithm = Algorithm(source.metadata[GGML + "model"])
     with _reading(folder / "tokenizer_config.json"):
-        _add_configured_tokens(source, folder, config, replace=file.suffix != ".json")
+        _add_configured_tokens(source, folder, config, replace=file.suffix not in (".json", ".txt"))
         tokens = _rows(source, rows, file)
-        roles = _role_keys(source, tokens, folder, config, bos_by_default=file.suffix != ".json")
+        roles = _role_keys(source, tokens, folder, config, bos_by_default=file.suffix not in (".json", ".txt"))
+        if algorithm == Algorithm.WORDPIECE:
+            roles |= _bert_keys(roles, tokens, folder, config)
 
     metadata = source.metadata | roles | checkpoint_templates(folder)
-    sentencepiece = metadata[GGML + "model"] == "llama"
-    # llama.cpp looks for user-defined tokens before it replaces the spaces of a text.
-    spaced = [t.text.replace(SPACE, " ") if sentencepiece and t.kind == Kind.USER_DEFINED else t.text for t in tokens]
-    metadata[GGML + "tokens"] = _distinct(spaced)
-    metadata[GGML + "token_type"] = np.array([token.kind for token in tokens], np.int32)
+    sentencepiece = algorithm == Algorithm.SENTENCEPIECE
+    spelled = [_gguf_spelling(token, source, algorithm) for token in tokens]
+    metadata[GGML + "tokens"] = _distinct(spelled)
+    metadata[GGML + "token_type"] = np.array([token.type for token in tokens], np.int32)
     if sentencepiece:
         metadata[GGML + "scores"] = np.array([token.score for token in tokens], np.float32)
     marked = {
         "lstrip": [token.lstrip for token in tokens],
         "rstrip": [token.rstrip for token in tokens],
-        "unescaped": [token.text != text for token, text in zip(tokens, spaced, strict=True)],
+        "unescaped": [sentencepiece and token.text != text for token, text in zip(tokens, spelled, strict=True)],
     }
     for name, flags in marked.items():
         if any(flags):
@@ -93,7 +95,9 @@ def _read(file: Path, config: dict) -> Source:
         if file.name == "vocab.json":
             return read_spec(spec_of_parts(read_json(file), read_text(file.with_name("merges.txt")), config), file)
         if file.suffix == ".json":
-            return read_spec(read_json(file), file)
+            return read_spec(with_bert_options(read_json(file), config), file)
+        if file.name == "vocab.txt":
+            return read_spec(spec_of_word_list(read_text(file), config, file), file)
         data = file.read_bytes()
         if data.startswith(b"version https://git-lfs"):
             raise QcandleError(f"{file} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")
@@ -110,14 +114,10 @@ def _add_configured_tokens(source: Source, folder: Path, config: dict, replace: 
         if replace or id not in source.tokens:
             source.add(id, entry)
     listed = [config.get(f"{name}_token") for name in _ROLES.values()] + [*config.get("additional_special_tokens", [])]
-    special = {text for text in map(_content, listed) if text and len(text) > 2}
+    special = {text for text in map(token_text, listed) if text and len(text) > 2}
     for token in source.tokens.values():
-        if token.text in special and token.kind != Kind.UNKNOWN:
-            token.kind = Kind.CONTROL
-
-
-def _content(token: Any) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
+        if token.text in special and token.type != TokenType.UNKNOWN:
+            token.type = TokenType.CONTROL
 
 
 def _rows(source: Source, rows: int | None, file: Path) -> list[Token]:
@@ -131,7 +131,15 @@ def _rows(source: Source, rows: int | None, file: Path) -> list[Token]:
         )
     if max(count, rows or 0) > MAX_TOKENS or min(source.tokens) < 0:
         raise QcandleError(f"{file} needs token ids outside 0 to {MAX_TOKENS}. Download the model again.")
-    return [source.tokens.get(id) or Token(f"[PAD{id}]", Kind.UNUSED, -1e9) for id in range(rows or count)]
+    return [source.tokens.get(id) or Token(f"[PAD{id}]", TokenType.UNUSED, -1e9) for id in range(rows or count)]
+
+
+def _gguf_spelling(token: Token, source: Source, algorithm: Algorithm) -> str:
+    if algorithm == Algorithm.WORDPIECE and token.type in (TokenType.NORMAL, TokenType.USER_DEFINED):
+        return gguf_spelling(token.text, source.continues_word)
+    if algorithm == Algorithm.SENTENCEPIECE and token.type == TokenType.USER_DEFINED:
+        return token.text.replace(SPACE, " ")  # llama.cpp looks for these before it replaces the spaces of a text
+    return token.text
 
 
 def _distinct(texts: list[str]) -> list[str]:
@@ -148,12 +156,15 @@ def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, 
     found: dict[str, list[int]] = {}
     for role, name in _ROLES.items():
         own = [source.roles.get(role)]
-        candidates = [*(own if source.adds.get(role) else []), by_text.get(_content(config.get(f"{name}_token")) or "")]
+        candidates = [
+            *(own if source.adds.get(role) else []),
+            by_text.get(token_text(config.get(f"{name}_token")) or ""),
+        ]
         numbered = [id for other in configs for id in _ids(other, f"{name}_token_id")]
         numbered = [id for id in numbered if 0 <= id < len(tokens)]
         # Model configs often keep a default of 1 or 2 that is an ordinary token in their vocabulary.
         trusted = _ids(configs[0], "eos_token_id") if role == "eos" else []
-        candidates += [id for id in numbered if tokens[id].kind != Kind.NORMAL or id in trusted] + own
+        candidates += [id for id in numbered if tokens[id].type != TokenType.NORMAL or id in trusted] + own
         found[role] = [id for id in dict.fromkeys(candidates) if id is not None and 0 <= id < len(tokens)]
 
     keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(ids[0]) for role, ids in found.items() if ids}
@@ -169,6 +180,18 @@ def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, 
         log.warning(
             "GGUF has keys for three end tokens: qcandle also stops on %s, other tools may not.", ", ".join(missed)
         )
+    return keys
+
+
+def _bert_keys(roles: Metadata, tokens: list[Token], folder: Path, config: dict) -> Metadata:
+    """llama.cpp ends a WordPiece text with the separator, and checks the token type embedding against this count."""
+    keys: Metadata = {GGML + "token_type_count": np.uint32(_optional(folder / "config.json").get("type_vocab_size", 2))}
+    if GGML + "eos_token_id" in roles:
+        keys[GGML + "seperator_token_id"] = roles[GGML + "eos_token_id"]  # sic
+    ids = {token.text: id for id, token in enumerate(tokens)}
+    for role, name, usual in (("mask", "mask", "[MASK]"), ("padding", "pad", "[PAD]")):
+        if (id := ids.get(token_text(config.get(f"{name}_token")) or usual)) is not None:
+            keys[f"{GGML}{role}_token_id"] = np.uint32(id)
     return keys
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from qcandle.base import cache
-from qcandle.text.vocabulary import Kind, Vocabulary
+from qcandle.text.vocabulary import TokenType, Vocabulary
 
 
 def derive_merges(scores: dict[str, float]) -> list[str]:
@@ -26,7 +26,7 @@ def derive_merges(scores: dict[str, float]) -> list[str]:
 
 def cached_merges(vocabulary: Vocabulary) -> list[str]:
     def derive() -> bytes:
-        normal = vocabulary.of_kind(Kind.NORMAL)
+        normal = vocabulary.of_type(TokenType.NORMAL)
         ids = np.array(list(normal.values()), int)
         scores = vocabulary.scores[ids]
         if len(np.unique(scores)) == 1:  # the file has none; SentencePiece numbers its tokens best first
@@ -34,5 +34,5 @@ def cached_merges(vocabulary: Vocabulary) -> list[str]:
         return json.dumps(derive_merges(dict(zip(normal, scores.tolist(), strict=True)))).encode()
 
     tokens = "\0".join(vocabulary.tokens).encode(errors="surrogatepass")
-    key = cache.digest("1", tokens, vocabulary.scores.tobytes(), vocabulary.kinds.tobytes())
+    key = cache.digest("1", tokens, vocabulary.scores.tobytes(), vocabulary.types.tobytes())
     return json.loads(cache.cached("merges", key, derive))

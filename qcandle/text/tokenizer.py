@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.added import AddedTokens
 from qcandle.text.alphabet import NOT_UTF8, SPACE
-from qcandle.text.bpe import Bpe, EmbeddedBpe
+from qcandle.text.bpe import Bpe
 from qcandle.text.charsmap import Charsmap
 from qcandle.text.decoder import Decoder, token_bytes
-from qcandle.text.vocabulary import Prefix, Vocabulary
+from qcandle.text.library import EmbeddedTokenizer
+from qcandle.text.vocabulary import Algorithm, SpacePrefix, Vocabulary
+from qcandle.text.wordpiece import WordPiece
+
+
+class _Encoder(Protocol):
+    def encode(self, texts: list[str], first: bool) -> list[list[int]]:
+        """The ids of each text between added tokens. `first` says that `texts[0]` is the very start of the input."""
+
+
+def _encoder(vocabulary: Vocabulary) -> _Encoder:
+    if vocabulary.embedded:
+        return EmbeddedTokenizer(vocabulary)
+    return WordPiece(vocabulary) if vocabulary.algorithm == Algorithm.WORDPIECE else Bpe(vocabulary)
 
 
 class Tokenizer:
-    """Byte-level BPE or SentencePiece. Threads may share one."""
+    """Byte-level BPE, SentencePiece BPE or WordPiece. Threads may share one."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._vocabulary = vocabulary = Vocabulary(metadata)
@@ -23,21 +37,22 @@ class Tokenizer:
         self.end_ids: frozenset[int] = vocabulary.end_ids  # each of them ends generation
         self.control_ids: frozenset[int] = frozenset(vocabulary.control.values())
 
-        user_defined = {} if vocabulary.embedded else vocabulary.user_defined
+        found_by_encoder = vocabulary.embedded or vocabulary.algorithm == Algorithm.WORDPIECE
+        user_defined = {} if found_by_encoder else vocabulary.user_defined
         # SentencePiece finds them after it has replaced spaces, and a tokenizer.json (which has merges) before.
-        self._one_space = not (vocabulary.byte_level or vocabulary.merges or vocabulary.embedded)
+        self._one_space = vocabulary.sentencepiece and not (vocabulary.merges or vocabulary.embedded)
         if self._one_space:
             user_defined = {token.replace(SPACE, " "): id for token, id in user_defined.items()}
         self._control = AddedTokens(vocabulary.control, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
         self._user_defined = AddedTokens(user_defined, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
         self._charsmap = Charsmap(vocabulary.charsmap) if vocabulary.charsmap else None
-        self._bpe = EmbeddedBpe(vocabulary) if vocabulary.embedded else Bpe(vocabulary)
+        self._encoder = _encoder(vocabulary)
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and EOS where the model uses them; `parse_special` recognizes control tokens."""
+        """`add_special` adds BOS and EOS ([CLS] and [SEP]) where used; `parse_special` finds control tokens."""
         if not isinstance(text, str):
             raise QcandleError(f"Only a str can be tokenized, not {type(text).__name__}.")
         ids = self._encode(text, parse_special)
@@ -70,23 +85,23 @@ class Tokenizer:
         for run in self._control.split(text) if parse_special else filter(None, [text]):
             pieces += self._pieces(unmask(run), first=not pieces) if isinstance(run, str) else [run]
         texts = [piece for piece in pieces if isinstance(piece, str)]
-        encoded = iter(self._bpe.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
+        encoded = iter(self._encoder.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
         return [id for piece in pieces for id in (next(encoded) if isinstance(piece, str) else [piece])]
 
     def _pieces(self, run: str, first: bool) -> Iterator[str | int]:
-        """Cuts the text between two control tokens into user-defined tokens and the texts for BPE."""
+        """Cuts the text between two control tokens into user-defined tokens and the texts for the encoder."""
         vocabulary = self._vocabulary
-        prefix = Prefix.NEVER if vocabulary.embedded else vocabulary.prefix
+        prefix = SpacePrefix.NEVER if vocabulary.embedded else vocabulary.prefix
         if self._charsmap:
             run = self._charsmap.normalize(run)
-        if vocabulary.squeeze_spaces:
+        if vocabulary.remove_extra_whitespaces:
             run = re.sub(" +", " ", run).lstrip(" ").rstrip(" " + SPACE)
         if self._one_space:
             run = run.replace(SPACE, " ")
-        if prefix == Prefix.CONTROL and run:
+        if prefix == SpacePrefix.CONTROL and run:
             run = " " + run
         for index, piece in enumerate(self._user_defined.split(run)):
-            wanted = prefix == Prefix.MISSING or (prefix == Prefix.FIRST and first and index == 0)
-            if isinstance(piece, str) and (prefix == Prefix.ALWAYS or (wanted and piece[0] not in (" ", SPACE))):
+            wanted = prefix == SpacePrefix.MISSING or (prefix == SpacePrefix.FIRST and first and index == 0)
+            if isinstance(piece, str) and (prefix == SpacePrefix.ALWAYS or (wanted and piece[0] not in (" ", SPACE))):
                 piece = " " + piece
             yield piece

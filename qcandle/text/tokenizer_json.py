@@ -6,42 +6,37 @@ from pathlib import Path
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
-from qcandle.text import pretokenizers
+from qcandle.text import pretokenizers, wordpiece
 from qcandle.text.alphabet import SPACE
-from qcandle.text.bpe import Spec, compile_spec
+from qcandle.text.library import Spec, compile_spec
 from qcandle.text.merges import derive_merges
 from qcandle.text.pretokenizers import NAMED, Step, flatten
-from qcandle.text.source import Source, Token
-from qcandle.text.vocabulary import EMBEDDED, GGML, OURS, Kind, Prefix, is_control
+from qcandle.text.source import Source, Token, token_text
+from qcandle.text.vocabulary import EMBEDDED, GGML, OURS, SUPPORTED, SpacePrefix, TokenType, is_control
 
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
-_SCHEMES = {"always": Prefix.MISSING, "first": Prefix.FIRST, "never": Prefix.NEVER}
+_SCHEMES = {"always": SpacePrefix.MISSING, "first": SpacePrefix.FIRST, "never": SpacePrefix.NEVER}
 
 
 def read_spec(spec: Spec, path: Path) -> Source:
     model = spec["model"]
-    kind = model.get("type") or ("BPE" if "merges" in model else "not BPE")
+    model["type"] = _model_type(model)
     normalizers, steps = flatten(spec.get("normalizer")), flatten(spec.get("pre_tokenizer"))
     types = {step["type"] for step in normalizers + steps}
-    byte_level = "ByteLevel" in types
-    if (
-        kind != "BPE"
-        or model.get("end_of_word_suffix")
-        or not (byte_level or "Metaspace" in types or _ESCAPE in normalizers)
-    ):
-        raise QcandleError(
-            f"{path} is a {kind} tokenizer with the steps {sorted(types)}. "
-            "qcandle supports byte-level BPE and SentencePiece BPE: use a model with one of those."
-        )
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    for left, right in pairs:
-        if not all(token in model["vocab"] for token in (left, right, left + right)):
-            raise ValueError(f"the merge '{left} {right}' needs tokens that it does not have")
+    bpe = model["type"] == "BPE" and not model.get("end_of_word_suffix")
+    if model["type"] == "WordPiece":
+        describe = _wordpiece
+    elif bpe and "ByteLevel" in types:
+        describe = _byte_level
+    elif bpe and ("Metaspace" in types or _ESCAPE in normalizers):
+        describe = _sentencepiece
+    else:
+        raise QcandleError(f"{path} is a {model['type']} tokenizer with the steps {sorted(types)}. {SUPPORTED}")
+
     if not all(type(id) is int for id in model["vocab"].values()):
         raise TypeError("its token ids are not all integers")
-    merges = [f"{left} {right}" for left, right in pairs if " " not in left + right]
-    source = Source({id: Token(text) for text, id in model["vocab"].items()}, {GGML + "merges": merges})
+    source = Source({id: Token(text) for text, id in model["vocab"].items()}, {})
     if model.get("unk_token") in model["vocab"]:
         source.roles["unknown"] = model["vocab"][model["unk_token"]]
     added = spec.get("added_tokens") or []
@@ -49,13 +44,10 @@ def read_spec(spec: Spec, path: Path) -> Source:
         source.add(entry["id"], entry)
     _read_post_processor(source, flatten(spec.get("post_processor")))
 
-    named = (_byte_level if byte_level else _sentencepiece)(source, model, normalizers, steps)
-    options = any(
-        entry.get("single_word") or (entry.get("normalized") and _changes(normalizers, entry["content"]))
-        for entry in added
-        if not entry.get("special") and not is_control(entry["content"])
-    )
-    if not named or options or len(merges) < len(pairs):
+    all_merges = not bpe or _read_merges(source, model)
+    named = describe(source, model, normalizers, steps)
+    user_defined = [entry for entry in added if not entry.get("special") and not is_control(entry["content"])]
+    if not named or not all_merges or any(_has_options(entry, normalizers, bpe) for entry in user_defined):
         compile_spec(spec)  # a file that the library refuses should fail now, not at the first prompt
         source.metadata[EMBEDDED] = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         log.warning(
@@ -64,6 +56,30 @@ def read_spec(spec: Spec, path: Path) -> Source:
             path,
         )
     return source
+
+
+def _model_type(model: Spec) -> str:
+    """Early files leave it out."""
+    if "merges" in model:
+        return model.get("type") or "BPE"
+    return model.get("type") or ("WordPiece" if "max_input_chars_per_word" in model else "not BPE")
+
+
+def _read_merges(source: Source, model: Spec) -> bool:
+    """Adds the merges, and says whether GGUF's "left right" can spell them all."""
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    for left, right in pairs:
+        if not all(token in model["vocab"] for token in (left, right, left + right)):
+            raise ValueError(f"the merge '{left} {right}' needs tokens that it does not have")
+    source.metadata[GGML + "merges"] = merges = [f"{left} {right}" for left, right in pairs if " " not in left + right]
+    return len(merges) == len(pairs)
+
+
+def _has_options(entry: Spec, normalizers: list[Step], bpe: bool) -> bool:
+    """Whether an added token is matched in a way that GGUF's keys cannot say."""
+    if bpe:
+        return bool(entry.get("single_word") or (entry.get("normalized") and _changes(normalizers, entry["content"])))
+    return bool(entry.get("single_word") or not entry.get("normalized"))
 
 
 def _changes(normalizers: list[Step], token: str) -> bool:
@@ -90,10 +106,10 @@ def _sentencepiece(source: Source, model: Spec, normalizers: list[Step], steps: 
     ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
     for token in source.tokens.values():
         token.score = -float(ranks.get(token.text, len(merges)))
-        if token.kind == Kind.NORMAL and re.fullmatch("<0x[0-9A-F]{2}>", token.text):
-            token.kind = Kind.BYTE
+        if token.type == TokenType.NORMAL and re.fullmatch("<0x[0-9A-F]{2}>", token.text):
+            token.type = TokenType.BYTE
 
-    prefix = Prefix.ALWAYS if _PREPEND in normalizers else Prefix.NEVER
+    prefix = SpacePrefix.ALWAYS if _PREPEND in normalizers else SpacePrefix.NEVER
     # Gemma splits at spaces after it has replaced them all.
     exact = normalizers in ([_PREPEND, _ESCAPE], [_ESCAPE]) and all(s.get("pattern") == {"String": " "} for s in steps)
     for step in steps:
@@ -103,14 +119,33 @@ def _sentencepiece(source: Source, model: Spec, normalizers: list[Step], steps: 
     source.metadata |= {
         GGML + "model": "llama",
         GGML + "pre": "default",
-        GGML + "add_space_prefix": prefix != Prefix.NEVER,
+        GGML + "add_space_prefix": prefix != SpacePrefix.NEVER,
         OURS + "space_prefix": prefix.value,
     }
     # Scores allow every way of making a token, where a list of merges may allow only one.
-    scores = {token.text: token.score for token in source.tokens.values() if token.kind == Kind.NORMAL}
+    scores = {token.text: token.score for token in source.tokens.values() if token.type == TokenType.NORMAL}
     fallback = bool(model.get("byte_fallback")) == ("<0x80>" in model["vocab"])
     unknown = fallback and (model.get("byte_fallback") or model.get("fuse_unk"))
     return exact and bool(unknown) and not model.get("ignore_merges") and set(merges) >= set(derive_merges(scores))
+
+
+def _wordpiece(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:
+    """The same for WordPiece."""
+    options = next((step for step in normalizers if step["type"] == "BertNormalizer"), None)
+    types = {step["type"] for step in normalizers}
+    lowercase = bool(options["lowercase"]) if options else "Lowercase" in types
+    strip_accents = options.get("strip_accents") if options else "StripAccents" in types
+    strip_accents = lowercase if strip_accents is None else bool(strip_accents)
+    source.metadata |= {
+        GGML + "model": "bert",
+        GGML + "pre": "bert-bge",
+        GGML + "normalizer.lowercase": lowercase,
+        GGML + "normalizer.strip_accents": strip_accents,
+    }
+    source.continues_word = model["continuing_subword_prefix"]
+    usual = wordpiece.bert_spec(model["vocab"], model["unk_token"], lowercase, strip_accents)
+    normalizers = [step | {"strip_accents": strip_accents} for step in normalizers]
+    return (normalizers, steps, model) == ([usual["normalizer"]], [usual["pre_tokenizer"]], usual["model"])
 
 
 def _read_post_processor(source: Source, steps: list[Step]) -> None:
@@ -123,6 +158,34 @@ def _read_post_processor(source: Source, steps: list[Step]) -> None:
         elif step["type"] in ("RobertaProcessing", "BertProcessing"):
             source.roles |= {"bos": step["cls"][1], "eos": step["sep"][1]}
             source.adds |= {"bos": True, "eos": True}
+
+
+def with_bert_options(spec: Spec, config: dict) -> Spec:
+    """As in transformers, the normalizer's options in tokenizer_config.json win over those in tokenizer.json."""
+    normalizer = spec.get("normalizer") or {}
+    if normalizer.get("type") != "BertNormalizer":
+        return spec
+    names = {
+        "do_lower_case": "lowercase",
+        "strip_accents": "strip_accents",
+        "tokenize_chinese_chars": "handle_chinese_chars",
+    }
+    return spec | {"normalizer": normalizer | {name: bool(config[key]) for key, name in names.items() if key in config}}
+
+
+def spec_of_word_list(text: str, config: dict, path: Path) -> Spec:
+    """The tokenizer.json that BERT's vocab.txt and tokenizer_config.json stand for."""
+    if "Japanese" in str(config.get("tokenizer_class")) or not config.get("do_basic_tokenize", True):
+        raise QcandleError(
+            f"{path} belongs to a tokenizer that does not find words as BERT does. Use a tokenizer.json."
+        )
+    vocab = {token: id for id, token in enumerate(text.removesuffix("\n").split("\n"))}
+    roles = ("unk", "cls", "sep", "pad", "mask")
+    named = {role: token_text(config.get(f"{role}_token")) or f"[{role.upper()}]" for role in roles}
+    spec = wordpiece.bert_spec(vocab, named["unk"], lowercase=True, strip_accents=config.get("do_lower_case", True))
+    spec["added_tokens"] = [wordpiece.added_token(t, vocab[t], special=True) for t in named.values() if t in vocab]
+    spec["post_processor"] = {"type": "BertProcessing"} | {r: [named[r], vocab[named[r]]] for r in ("cls", "sep")}
+    return with_bert_options(spec, config)
 
 
 def spec_of_parts(vocab: dict[str, int], merges: str, config: dict) -> Spec:

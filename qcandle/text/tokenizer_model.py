@@ -10,7 +10,7 @@ import numpy as np
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.text.source import Source, Token
-from qcandle.text.vocabulary import GGML, OURS, Kind, Prefix
+from qcandle.text.vocabulary import GGML, OURS, SUPPORTED, SpacePrefix, TokenType
 
 # Field numbers of sentencepiece_model.proto, by message.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -29,10 +29,12 @@ def read_model(data: bytes, path: Path) -> Source:
     if algorithm != "BPE" or trainer.get(_SPACE_AS_SUFFIX) or not normalizer.get(_ESCAPE_SPACES, True):
         raise QcandleError(
             f"{path} is a SentencePiece {algorithm} model{' with unusual spaces' if algorithm == 'BPE' else ''}. "
-            "qcandle supports byte-level BPE and SentencePiece BPE: use a model with one of those."
+            + SUPPORTED
         )
     tokens = {
-        id: Token(piece[_TEXT].decode(), Kind(piece.get(_KIND, 1)), *struct.unpack("<f", piece.get(_SCORE, bytes(4))))
+        id: Token(
+            piece[_TEXT].decode(), TokenType(piece.get(_KIND, 1)), *struct.unpack("<f", piece.get(_SCORE, bytes(4)))
+        )
         for id, piece in enumerate(pieces)
     }
     prefixed = bool(normalizer.get(_ADD_PREFIX, True))
@@ -40,7 +42,7 @@ def read_model(data: bytes, path: Path) -> Source:
         GGML + "model": "llama",
         GGML + "pre": "default",
         GGML + "add_space_prefix": prefixed,
-        OURS + "space_prefix": (Prefix.CONTROL if prefixed else Prefix.NEVER).value,
+        OURS + "space_prefix": (SpacePrefix.CONTROL if prefixed else SpacePrefix.NEVER).value,
     }
     rules: dict[str, Any] = {}
     if normalizer.get(_CHARSMAP):

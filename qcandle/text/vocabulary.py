@@ -16,6 +16,7 @@ GGML = "tokenizer.ggml."
 OURS = "tokenizer.qcandle."  # what GGUF has no key for
 EMBEDDED = "tokenizer.huggingface.json"
 REMEDY = "Convert the model again, or pass --tokenizer with its tokenizer.json or tokenizer.model."
+SUPPORTED = "qcandle supports byte-level BPE, SentencePiece BPE and WordPiece: use a model with one of those."
 
 # These end a turn wherever they occur, and many files do not say so. llama.cpp knows them by name too.
 END_NAMES = frozenset(
@@ -26,7 +27,7 @@ _TURN_MARKERS = END_NAMES | {"<start_of_turn>", "<|im_start|>"}
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """The values of `tokenizer.ggml.token_type`."""
 
     NORMAL = 1
@@ -37,7 +38,15 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-class Prefix(StrEnum):
+class Algorithm(StrEnum):
+    """The values of `tokenizer.ggml.model`."""
+
+    BYTE_LEVEL = "gpt2"
+    SENTENCEPIECE = "llama"  # BPE over characters, with SPACE for a space
+    WORDPIECE = "bert"
+
+
+class SpacePrefix(StrEnum):
     """Where a SentencePiece vocabulary puts a space before the text."""
 
     NEVER = "never"
@@ -45,6 +54,13 @@ class Prefix(StrEnum):
     CONTROL = "control"  # at the start and after control tokens: tokenizer.model
     MISSING = "missing"  # like ALWAYS, unless there is a space already: Metaspace "always"
     FIRST = "first"  # at the start, unless there is a space already: Metaspace "first"
+
+
+# Where these tokens usually are, which files without the keys rely on.
+_USUAL_IDS = {
+    Algorithm.SENTENCEPIECE: {"unknown": 0, "bos": 1, "eos": 2},
+    Algorithm.WORDPIECE: {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
+}
 
 
 def is_control(token: str) -> bool:
@@ -65,12 +81,12 @@ class Vocabulary:
             raise QcandleError(
                 "The file has no tokenizer. Pass --tokenizer with the model's tokenizer.json or tokenizer.model."
             )
-        if model not in ("gpt2", "llama", "gemma4"):  # the last is SentencePiece with a list of merges
-            raise QcandleError(
-                f"The tokenizer kind '{model}' is not supported: qcandle reads byte-level BPE ('gpt2') and "
-                "SentencePiece BPE ('llama'). Use a model with one of those."
-            )
-        self.byte_level = model == "gpt2"
+        model = Algorithm.SENTENCEPIECE if model == "gemma4" else model  # with a list of merges in place of scores
+        if model not in list(Algorithm):
+            raise QcandleError(f"The tokenizer kind '{model}' is not supported. {SUPPORTED}")
+        self.algorithm = Algorithm(model)
+        self.byte_level = self.algorithm == Algorithm.BYTE_LEVEL
+        self.sentencepiece = self.algorithm == Algorithm.SENTENCEPIECE
         self.tokens = self._strings("tokens")
         self.merges = self._strings("merges")  # "left right", best first
         for id in self._ids("unescaped"):  # user-defined tokens whose SPACE was written as " " for llama.cpp
@@ -83,20 +99,25 @@ class Vocabulary:
         named = self.byte_level and not self.embedded
         self.pre = pretokenizers.by_name(self._get(GGML + "pre", str, "")) if named else pretokenizers.NONE
         self.nfc = self._flag("normalizer.nfc", self.pre.nfc)
+        self.lowercase = self._flag("normalizer.lowercase", True)  # this and the next are for WordPiece
+        self.strip_accents = self._flag("normalizer.strip_accents", self.lowercase)
         self.charsmap = self._numbers(GGML + "precompiled_charsmap").astype(np.uint8).tobytes()
-        self.squeeze_spaces = self._flag("remove_extra_whitespaces", False)
+        self.remove_extra_whitespaces = self._flag("remove_extra_whitespaces", False)
         self.prefix = self._prefix()
 
-        self.unknown_id = self._id("unknown", 0)
-        self.bos_id = self._id("bos", 1)
-        self.eos_id = self._id("eos", 2)
+        self.unknown_id = self._id("unknown")
+        self.bos_id = self._id("bos", "cls") if self.algorithm == Algorithm.WORDPIECE else self._id("bos")
+        self.eos_id = self._id("seperator", "eos") if self.algorithm == Algorithm.WORDPIECE else self._id("eos")  # sic
         self.pad_id = self._id("padding")
-        self.add_bos = self.bos_id is not None and self._flag("add_bos_token", self.pre.add_bos or not self.byte_level)
-        self.add_eos = self.eos_id is not None and self._flag("add_eos_token", False)
+        # llama.cpp frames every WordPiece text with [CLS] and [SEP], whatever the keys say.
+        framed = self.algorithm == Algorithm.WORDPIECE and not self._complete
+        add_bos = framed or self._flag("add_bos_token", self.pre.add_bos or self.sentencepiece)
+        self.add_bos = self.bos_id is not None and add_bos
+        self.add_eos = self.eos_id is not None and (framed or self._flag("add_eos_token", False))
 
-        self.kinds = self._kinds()
-        self.control = self.of_kind(Kind.CONTROL, Kind.UNKNOWN)
-        self.user_defined = self.of_kind(Kind.USER_DEFINED)
+        self.types = self._types()
+        self.control = self.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+        self.user_defined = self.of_type(TokenType.USER_DEFINED)
         self.lstrip_ids, self.rstrip_ids = self._ids("lstrip"), self._ids("rstrip")
         if not self._complete and re.search("(?i)phi-?3", str(metadata.get("general.name"))):
             # llama.cpp's files leave out that Phi-3's added tokens swallow the whitespace after them.
@@ -106,29 +127,29 @@ class Vocabulary:
         ends |= {self.control.get(name) for name in (*END_NAMES, "</s>", "<eos>")}  # the last two may be plain text
         self.end_ids = frozenset(id for id in ends if id is not None)
 
-    def of_kind(self, *kinds: Kind) -> dict[str, int]:
-        ids = np.flatnonzero(np.logical_or.reduce([self.kinds == kind for kind in kinds])).tolist()
+    def of_type(self, *types: TokenType) -> dict[str, int]:
+        ids = np.flatnonzero(np.logical_or.reduce([self.types == one for one in types])).tolist()
         return {self.tokens[id]: id for id in ids if self.tokens[id]}
 
-    def _kinds(self) -> np.ndarray:
-        kinds = self._per_token("token_type", Kind.NORMAL).astype(np.int32)
-        kinds[(kinds < Kind.NORMAL) | (kinds > Kind.BYTE)] = Kind.NORMAL
+    def _types(self) -> np.ndarray:
+        types = self._per_token("token_type", TokenType.NORMAL).astype(np.int32)
+        types[(types < TokenType.NORMAL) | (types > TokenType.BYTE)] = TokenType.NORMAL
         named = (self.bos_id, self.eos_id, self.unknown_id)
         for id in [id for id, token in enumerate(self.tokens) if "<" in token and len(token) > 2]:
             token = self.tokens[id]
-            if id in named or token in _TURN_MARKERS or (kinds[id] == Kind.USER_DEFINED and is_control(token)):
-                kinds[id] = Kind.CONTROL
-            elif not self.byte_level and re.fullmatch("<0x[0-9A-F]{2}>", token):
-                kinds[id] = Kind.BYTE
-        return kinds
+            if id in named or token in _TURN_MARKERS or (types[id] == TokenType.USER_DEFINED and is_control(token)):
+                types[id] = TokenType.CONTROL
+            elif self.sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                types[id] = TokenType.BYTE
+        return types
 
-    def _prefix(self) -> Prefix:
-        if self.byte_level or not self._flag("add_space_prefix", True):
-            return Prefix.NEVER
-        name = self._get(OURS + "space_prefix", str, Prefix.ALWAYS)
-        if name not in list(Prefix):
-            raise damaged(f"{OURS}space_prefix is '{name}', not one of {', '.join(Prefix)}")
-        return Prefix(name)
+    def _prefix(self) -> SpacePrefix:
+        if not self.sentencepiece or not self._flag("add_space_prefix", True):
+            return SpacePrefix.NEVER
+        name = self._get(OURS + "space_prefix", str, SpacePrefix.ALWAYS)
+        if name not in list(SpacePrefix):
+            raise damaged(f"{OURS}space_prefix is '{name}', not one of {', '.join(SpacePrefix)}")
+        return SpacePrefix(name)
 
     def _get(self, key: str, expected: type | tuple[type, ...], default: Any) -> Any:
         if key in self._metadata and not isinstance(self._metadata[key], expected):
@@ -160,13 +181,15 @@ class Vocabulary:
             raise damaged(f"{GGML}{name} has {len(values)} entries for {len(self.tokens)} tokens")
         return values[: len(self.tokens)] if len(values) else np.full(len(self.tokens), default)
 
-    def _id(self, name: str, usual: int | None = None) -> int | None:
-        """`usual` is where SentencePiece keeps the token, which early files rely on."""
-        key = f"{GGML}{name}_token_id"
+    def _id(self, name: str, *other_names: str) -> int | None:
+        """The first of these roles that the file has a key for."""
+        keys = [f"{GGML}{role}_token_id" for role in (name, *other_names)]
+        key = next((key for key in keys if key in self._metadata), keys[0])
         id = self._get(key, (int, np.integer), None)
         if id is None:
-            marked = usual is not None and usual < len(self.tokens) and self.tokens[usual].startswith("<")
-            return usual if marked and not self.byte_level and not self._complete else None
+            usual = _USUAL_IDS.get(self.algorithm, {}).get(name)
+            marked = usual is not None and usual < len(self.tokens) and self.tokens[usual].startswith(("<", "["))
+            return usual if marked and not self._complete else None
         if 0 <= id < len(self.tokens):
             return int(id)
         if int(id) not in (-1, 2**32 - 1):  # both mean "none"

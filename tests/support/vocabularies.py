@@ -1,6 +1,6 @@
 """Generated text, small tokenizers trained on it, and the outside tokenizers to compare with.
 
-Nothing here needs transformers or a trainer from `tokenizers`, so it works with both 0.23 and 1.0.
+Nothing here needs a trainer from `tokenizers`, so it works with both 0.23 and 1.0.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import json
 import random
 from collections import Counter
 
+import pytest
 import tokenizers
 
 from qcandle.converter.writer import write_gguf
@@ -138,6 +139,14 @@ def library_encoder(path):
     built = tokenizers.Tokenizer.from_file(str(path))
     built = built.compile() if hasattr(built, "compile") else built
     return lambda text: built.encode(text).ids
+
+
+def transformers_tokenizer(folder):
+    if hasattr(tokenizers.Tokenizer, "compile"):
+        pytest.skip("transformers does not run on tokenizers 1.0")
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @contextlib.contextmanager

@@ -30,6 +30,10 @@ LLAMA3 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN = LLAMA3.replace("{1,3}", "")
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 NFC = {"type": "NFC"}
 PREPEND = {"type": "Prepend", "prepend": "▁"}
 ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -61,6 +65,7 @@ EXACT_IN_LLAMA_CPP = {
     "smollm2": ("smollm", lambda: byte_level_spec([{"type": "Digits", "individual_digits": True}, byte_level()])),
     "llama3": ("llama-bpe", lambda: byte_level_spec(regex(LLAMA3), ignore_merges=True)),
     "qwen": ("qwen2", lambda: tagged(byte_level_spec(regex(QWEN), NFC))),
+    "qwen3.5": ("qwen35", lambda: tagged(byte_level_spec(regex(QWEN35), NFC))),
     "phi4": ("dbrx", lambda: byte_level_spec(regex(LLAMA3, "Removed", invert=True))),
     "llama2": ("default", lambda: tagged(sentencepiece_spec([PREPEND, ESCAPE]))),
     "gemma": ("default", lambda: tagged(sentencepiece_spec([ESCAPE], GEMMA))),

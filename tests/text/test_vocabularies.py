@@ -11,24 +11,34 @@ from tests.support.vocabularies import llama_cpp_vocabulary, texts
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 PUBLIC = ("deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
-IN_LLAMA_CPP = ("llama-bpe", "qwen2", "qwen35", "deepseek-llm", "mpt", "refact", "gemma-4")
+IN_LLAMA_CPP = ("llama-bpe", "qwen2", "qwen35", "deepseek-llm", "mpt", "refact", "gemma-4", "command-r")
 
 
 def vocabulary_file(name):
     return (public_data() / "vocab" if name in PUBLIC else llama_cpp_folder() / "models") / f"ggml-vocab-{name}.gguf"
 
 
-@pytest.mark.parametrize("name", PUBLIC + IN_LLAMA_CPP)
-def test_expected_ids_and_round_trip(name):
-    path = vocabulary_file(name)
-    tokenizer = Tokenizer(read_gguf(path).metadata)
+def expected_ids(path):
     inputs = path.with_suffix(".gguf.inp").read_bytes().decode()
     inputs = inputs.removesuffix(SEPARATOR).split(SEPARATOR)
     outputs = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(inputs) == len(outputs) > 40
-    for text, line in zip(inputs, outputs, strict=True):
-        ids = tokenizer.encode(text, add_special=False)
-        assert ids == [int(id) for id in line.split()], repr(text)
+    return [(text, [int(id) for id in line.split()]) for text, line in zip(inputs, outputs, strict=True)]
+
+
+def test_expected_wordpiece_ids():
+    path = vocabulary_file("bert-bge")
+    tokenizer = Tokenizer(read_gguf(path).metadata)
+    for text, ids in expected_ids(path):
+        assert tokenizer.encode(text) == [101, *ids, 102], repr(text)
+
+
+@pytest.mark.parametrize("name", PUBLIC + IN_LLAMA_CPP)
+def test_expected_ids_and_round_trip(name):
+    path = vocabulary_file(name)
+    tokenizer = Tokenizer(read_gguf(path).metadata)
+    for text, ids in expected_ids(path):
+        assert tokenizer.encode(text, add_special=False) == ids, repr(text)
         assert tokenizer.decode(ids) == text
 
     # Some vocabularies lack a few bytes.
