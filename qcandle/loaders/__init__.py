@@ -4,7 +4,7 @@ import os
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
-from qcandle.loaders import gguf
+from qcandle.loaders import gguf, ollama
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.model_file import ModelFile
 
@@ -27,7 +27,9 @@ def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFi
     start = file.data[:16]
     if start.startswith(gguf.MAGIC):
         ignore_settings(file.path, settings)
-        return gguf.read_gguf(path)
+        model = gguf.read_gguf(path)
+        ollama.translate(model)
+        return model
 
     from qcandle.loaders import ggml, llama2c
 

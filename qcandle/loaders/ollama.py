@@ -1,0 +1,89 @@
+"""Translates what Ollama's GGUF files state differently, or leave to its engine, into llama.cpp's keys.
+
+The tensors stay as they are, a vision tower among them. A file in llama.cpp's form is not changed.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from qcandle.loaders.model_file import Metadata, ModelFile
+
+_TOKENIZER = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_EPSILON = "gemma3.attention.layer_norm_rms_epsilon"
+_SOFT_CAP = "gemma3.final_logit_softcapping"
+
+_RENAMED = {  # after the architecture's prefix
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
+    "norm_top_k_prob": "expert_weights_norm",
+}
+_SIGNS = (  # keys that only Ollama's converter writes
+    *(f"{_TOKENIZER}add_{role}_token" for role in ("padding", "unknown")),
+    *(f"gemma3.{key}" for key in ("mm.tokens_per_image", "vision.block_count", "rope.local.freq_base")),
+)
+_SCALED_DEPTHS = (34, 48, 62)  # Gemma 3 4B, 12B and 27B, whose first files also state a context of only 8,192
+
+
+def translate(file: ModelFile) -> None:
+    metadata = file.metadata
+    architecture = _scalar(metadata, "general.architecture")
+    prefix = f"{architecture}."
+    from_ollama = any(key in metadata for key in _SIGNS)
+    if architecture == "gemma3" and file.tensors and (from_ollama or _EPSILON not in metadata):
+        _gemma3(file)
+    elif architecture == "gemma2" and from_ollama:
+        _gemma_tokenizer(metadata)
+    elif architecture == "llama":
+        _llama(metadata)
+    if prefix + "norm_top_k_prob" in metadata and (experts := file.tensors.get("blk.0.ffn_down_exps.weight")):
+        metadata.setdefault(prefix + "expert_feed_forward_length", experts.columns)
+    for theirs, usual in _RENAMED.items():
+        if prefix + theirs in metadata:
+            metadata.setdefault(prefix + usual, metadata[prefix + theirs])
+    if _TOKENIZER + "eos_token_ids" in metadata:
+        metadata.setdefault("tokenizer.qcandle.end_token_ids", metadata[_TOKENIZER + "eos_token_ids"])
+
+
+def _scalar(metadata: Metadata, key: str) -> Any:
+    """None for an array too, so that the result can be compared. The model's own checks report a wrong type."""
+    value = metadata.get(key)
+    return None if isinstance(value, list | np.ndarray) else value
+
+
+def _gemma3(file: ModelFile) -> None:
+    metadata = file.metadata
+    metadata.setdefault(_EPSILON, 1e-6)
+    if "gemma3.rope.global.freq_base" in metadata and _scalar(metadata, _SOFT_CAP) == 30:
+        del metadata[_SOFT_CAP]  # the first converter wrote Gemma 2's value for models that have none
+    context, layers = (_scalar(metadata, f"gemma3.{key}") for key in ("context_length", "block_count"))
+    stated = any(f"gemma3.rope.scaling.{key}" in metadata for key in ("type", "factor"))
+    if not stated and (context == 131072 or layers in _SCALED_DEPTHS):
+        metadata |= {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
+    metadata.setdefault("gemma3.rope.freq_base", metadata.get("gemma3.rope.global.freq_base", 1e6))
+
+    if embedding := file.tensors.get("token_embd.weight"):  # the text-only models have no row for <image_soft_token>
+        for key in (_TOKENIZER + name for name in ("tokens", "scores", "token_type")):
+            if isinstance(values := metadata.get(key), list | np.ndarray) and len(values) == embedding.rows + 1:
+                metadata[key] = values[:-1]
+    _gemma_tokenizer(metadata)
+
+
+def _gemma_tokenizer(metadata: Metadata) -> None:
+    if _scalar(metadata, _TOKENIZER + "model") == "llama":
+        metadata.setdefault(_TOKENIZER + "add_space_prefix", False)
+        metadata.setdefault(_TEMPLATE, "gemma")  # Ollama keeps its own, in Go's syntax, in another file
+
+
+def _llama(metadata: Metadata) -> None:
+    if "llama.attention.head_dim" in metadata:  # beside it, Ollama's converter writes width / heads here
+        metadata["llama.rope.dimension_count"] = metadata["llama.attention.head_dim"]
+    tokens = metadata.get(_TOKENIZER + "tokens")
+    is_llama3 = isinstance(tokens, list) and len(tokens) > 128009 and str(tokens[128009]) == "<|eot_id|>"
+    if is_llama3 and _scalar(metadata, _TOKENIZER + "pre") in (None, "", "default"):
+        metadata[_TOKENIZER + "pre"] = "llama-bpe"
+        metadata.setdefault(_TEMPLATE, "llama3")
