@@ -93,6 +93,8 @@ class _Snapshot:
             return self.fetch(*parts) / parts[0]
         shards = safetensors.weight_files([file for file in self.files if "/" not in file])
         small = [file for file in self.files if file in _SMALL_FILES or file.startswith("additional_chat_templates/")]
+        if weights:
+            safetensors.refuse_mistral_format(self.name, self.files)
         if (weights and not shards) or not small:
             raise safetensors.no_weights(self.name, self.files)
         folder = self.fetch(*small)  # these come first, so that a refusal costs no large download

@@ -1,6 +1,7 @@
 """Safetensors checkpoints, single or sharded. FP8 weights come out as F32, with their scales applied."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ _FORMATS |= {format.name: format for format in (F32, F16, BF16)}
 
 _WEIGHT_SCALES = ("_scale", "_scale_inv")  # after a weight's name; despite the name, both multiply
 _ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".output_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+# What torch.compile, FSDP and activation checkpointing add anywhere in a name; what DDP, Lightning and PEFT put first.
+_INNER_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^(module\.|_forward_module\.|base_model\.model\.)+")
+_LORA = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
+_MISTRAL_FILE = re.compile(r"consolidated.*\.safetensors")
 
 
 def _integers(value: Any) -> bool:
@@ -62,13 +69,21 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
+def _adapter(name: object, holds: str) -> QcandleError:
+    return QcandleError(f"{name} {holds}. Merge it into its base model first (PEFT's merge_and_unload). {SUPPORTED}.")
+
+
+def _mistral_format(name: object) -> QcandleError:
+    return QcandleError(
+        f"{name} holds weights in Mistral's own format (consolidated.safetensors and params.json), which is not "
+        "supported. Use the model's transformers files (config.json and model*.safetensors), or a GGUF."
+    )
+
+
 def no_weights(name: str, files: list[str]) -> QcandleError:
     """Says what a folder or repository with these `files` holds, when it is not a checkpoint that we read."""
     if "adapter_config.json" in files:
-        return QcandleError(
-            f"{name} is a LoRA adapter, not a whole model. Merge it into its base model first "
-            f"(PEFT's merge_and_unload). {SUPPORTED}."
-        )
+        return _adapter(name, "is a LoRA adapter, not a whole model")
     if any(Path(file).match(pattern) for file in files for pattern in PICKLES):
         return QcandleError(
             f"{name} holds pickled PyTorch weights, which can run code and are never opened. {SUPPORTED}. "
@@ -80,7 +95,14 @@ def no_weights(name: str, files: list[str]) -> QcandleError:
 def weight_files(files: list[str]) -> list[str]:
     """Which of a folder's files are the model's weights, when it has no index."""
     found = [name for name in files if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))]
-    return ["model.safetensors"] if "model.safetensors" in found else sorted(found)
+    usual = [name for name in found if not _MISTRAL_FILE.fullmatch(name)]  # Mistral publishes the weights twice
+    return ["model.safetensors"] if "model.safetensors" in found else sorted(usual or found)
+
+
+def refuse_mistral_format(name: str, files: list[str]) -> None:
+    """From the listing alone, so that it costs no download."""
+    if "params.json" in files and any(map(_MISTRAL_FILE.fullmatch, weight_files(files))):
+        raise _mistral_format(name)
 
 
 def quantization(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -105,6 +127,7 @@ def _shards(folder: Path) -> list[Path]:
     if not names:
         raise no_weights(str(folder), files)
     if missing := [name for name in names if not (folder / name).exists()]:
+        refuse_mistral_format(str(folder), files)  # with the small files of the other format
         raise QcandleError(f"{folder} lacks {', '.join(missing)}. Download the rest of the checkpoint.")
     return [folder / name for name in names]
 
@@ -155,12 +178,27 @@ def _scaled(name: str, weight: Tensor, scale: Tensor, block: Any) -> Tensor:
     return Tensor(F32, weight.shape, read, weight.release)
 
 
+def _unwrapped(folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that transformers gives them, without what a training framework added."""
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in stored.items():
+        if _LORA.search(name):
+            raise _adapter(folder, f"holds a LoRA adapter's tensors, such as {name}")
+        plain = _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+        if plain in tensors:
+            raise QcandleError(f"{folder} holds the tensor {plain!r} twice. Keep one checkpoint in each folder.")
+        tensors[plain] = tensor
+    if "layers.0.attention.wq.weight" in tensors:
+        raise _mistral_format(folder)
+    return tensors
+
+
 def read_safetensors(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """All tensors of a checkpoint, under its own names. Integer and boolean ones can be listed but not read."""
+    """All tensors of a checkpoint. Integer and boolean ones can be listed but not read."""
     folder = Path(folder)
     config = folder / "config.json"
     settings = quantization(read_json(config), str(folder)) if config.exists() else {}
-    stored = read_stored(folder)
+    stored = _unwrapped(folder, read_stored(folder))
     tensors = {name: _decoded(tensor) for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
     for name, tensor in stored.items():
         if name.endswith((".qweight", ".weight_packed")) or (

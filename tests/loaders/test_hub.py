@@ -78,7 +78,10 @@ def test_refusals_come_before_any_weights_are_downloaded(hub):
     files.checkpoint(owner / "mamba", edit=lambda _, config: config.update(model_type="mamba"))
     (files.checkpoint(owner / "pickle") / "model.safetensors").rename(owner / "pickle" / "pytorch_model.bin")
     (files.checkpoint(owner / "part", shards=2) / "model-00002-of-00002.safetensors").unlink()
+    (files.checkpoint(owner / "own") / "model.safetensors").rename(owner / "own" / "consolidated.safetensors")
+    (owner / "own" / "config.json").rename(owner / "own" / "params.json")
     causes = {
+        "own": "Mistral's own format",
         "gated": "hf auth login",
         "awq": "AWQ",
         "mamba": "'mamba'",

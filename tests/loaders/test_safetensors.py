@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from qcandle import QcandleError
+from qcandle import QcandleError, convert
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.safetensors import read_safetensors
 from tests.support import files
@@ -108,3 +108,47 @@ def test_bad_json_is_named(tmp_path, data, message):
     (tmp_path / "a.json").write_bytes(data)
     with pytest.raises(QcandleError, match=f"a.json.*{message}"):
         read_json(tmp_path / "a.json")
+
+
+def renamed(folder, rename):
+    def edit(arrays, config):
+        for name in list(arrays):
+            arrays[rename(name)] = arrays.pop(name)
+
+    return files.checkpoint(folder, edit=edit)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "base_model.model.{}".format,
+        "module._orig_mod.base_model.model.{}".format,
+        lambda name: name.replace(".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp."),
+    ],
+    ids=["compiled", "PEFT", "all", "inside"],
+)
+def test_names_from_training_convert_to_the_same_file(tmp_path, rename):
+    plain, wrapped = files.checkpoint(tmp_path / "plain" / "m"), renamed(tmp_path / "wrapped" / "m", rename)
+    assert convert(wrapped, wrapped.parent, "Q8_0").read_bytes() == convert(plain, plain.parent, "Q8_0").read_bytes()
+
+
+def test_an_adapter_that_was_not_merged_is_named(tmp_path):
+    renamed(tmp_path, lambda name: "base_model.model." + name.replace("q_proj.", "q_proj.base_layer."))
+    with pytest.raises(QcandleError, match=r"LoRA.*merge_and_unload"):
+        read_safetensors(tmp_path)
+
+
+@pytest.mark.parametrize("beside", ["nothing", "config.json", "an index", "the usual weights"])
+def test_mistrals_own_format_is_named(tmp_path, beside):
+    files.checkpoint(tmp_path, shards=2)
+    kept = {"config.json": "config.json", "an index": "*.json", "the usual weights": "*[0-9g].*"}.get(beside, "none")
+    for path in set(tmp_path.iterdir()) - set(tmp_path.glob(kept)):
+        path.unlink()
+    (tmp_path / "params.json").write_text("{}")
+    save_file({"layers.0.attention.wq.weight": torch.ones(2, 2)}, tmp_path / "consolidated.safetensors")
+    if beside == "the usual weights":
+        assert QUERY in read_safetensors(tmp_path)
+    else:
+        with pytest.raises(QcandleError, match="Mistral's own format"):
+            convert(tmp_path, tmp_path / "out.gguf")
