@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from qcandle import loaders
-from qcandle.base import cache
+from qcandle.base import cache, sources
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.base.version import VERSION
@@ -16,6 +16,8 @@ from qcandle.loaders.locate import home, locate, model_name
 from qcandle.loaders.model_file import Metadata, ModelFile
 
 DEFAULT_MIX = "Q8_0"
+
+_SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt", "*vocab*.txt", "additional_chat_templates/*")
 
 
 def open_model(
@@ -45,19 +47,30 @@ def tokenizer_metadata(path: str | os.PathLike[str]) -> Metadata:
 
 
 def _state(path: Path) -> str:
-    """Changes whenever a file that a conversion reads does."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    stats = ((file.name, file.stat()) for file in files if file.is_file() and file.suffix not in (".gguf", ".partial"))
+    """Changes whenever a file that a conversion reads does. A tokenizer's file is read with those beside it."""
+    if path.is_dir():
+        files = {file for pattern in (*_SMALL_FILES, "*.safetensors") for file in path.glob(pattern)}
+    elif path.suffix in (".gguf", ".bin", ""):
+        files = {path}
+    else:
+        files = {path, *(file for pattern in _SMALL_FILES for file in path.parent.glob(pattern))}
+    stats = ((file.name, file.stat()) for file in sorted(files) if file.is_file())
     return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+
+
+def _converter_state() -> str:
+    """Changes whenever the code that converts does. Calibration takes no part here, and would bring in the kernels."""
+    files = sources.imported_files(*Path(source.__file__).parent.glob("*.py"))
+    return cache.digest(VERSION, *map(sources.digest, [Path(__file__).with_name("conversion.py"), *sorted(files)]))
 
 
 def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | None, threads: int | None) -> ModelFile:
     from qcandle.converter.mixes import mix_named
 
     mix, name = mix_named(quant), re.sub(r"[^\w.-]", "_", model_name(folder))[:60]
-    sources = [folder, locate(tokenizer, weights=False)[0]] if tokenizer else [folder]
-    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(home(path.resolve())) for path in sources))[:8]}"
-    path = cache.folder() / "models" / f"{prefix}{cache.digest(VERSION, *map(_state, sources))[:8]}.gguf"
+    inputs = [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder]
+    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(home(path.resolve())) for path in inputs))[:8]}"
+    path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}.gguf"
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)
 

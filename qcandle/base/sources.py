@@ -7,7 +7,7 @@ from pathlib import Path
 from qcandle.base import cache
 
 _ROOT = Path(__file__).parents[1]
-_IMPORT = re.compile(rb"from qcandle\.([\w.]+) import (\([^)]*|.*)")  # parsing the files would slow every start
+_IMPORT = re.compile(rb"from qcandle\.?([\w.]*) import (\([^)]*|.*)")  # parsing the files would slow every start
 
 
 @functools.cache

@@ -36,16 +36,21 @@ def _sampling_defaults(path: Path) -> Metadata:
     return metadata
 
 
+def find_tokenizer(source: str | os.PathLike[str]) -> Path:
+    """A file, or a folder with a checkpoint's tokenizer."""
+    path, _ = locate(source, weights=False)
+    if path.is_dir() and not any(path.glob("*.json")) and not any(path.glob("*.model")):  # it holds other kinds
+        return path / "tokenizer.bin" if (path / "tokenizer.bin").exists() else locate(path)[0]
+    return path
+
+
 def read_tokenizer(source: str | os.PathLike[str], rows: int | None = None) -> Metadata:
     """The `tokenizer.*` keys of a model file, a tokenizer's file, a folder or a repository."""
     from qcandle.text.export import export_tokenizer
 
-    path, _ = locate(source, weights=False)
+    path = find_tokenizer(source)
     if path.is_dir():
-        if not any(path.glob("*.json")) and not any(path.glob("*.model")):  # so it holds files of other kinds
-            path = path / "tokenizer.bin" if (path / "tokenizer.bin").exists() else locate(path)[0]
-        if path.is_dir():
-            return export_tokenizer(path, rows)
+        return export_tokenizer(path, rows)
     file = Reader(path)
     if file.data[:4] in (gguf.MAGIC, *ggml.CONTAINERS) or llama2c.recognizes(file):
         metadata = loaders.open_file(path).metadata

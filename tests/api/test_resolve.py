@@ -6,6 +6,7 @@ import pytest
 
 from qcandle import QcandleError
 from qcandle.api import resolve
+from qcandle.base import sources
 from qcandle.cli import main
 from tests.support import files, tiny
 
@@ -33,6 +34,40 @@ def test_a_checkpoint_is_converted_once_and_again_when_it_changes(tmp_path, cach
     metadata = resolve.open_model(folder).metadata
     assert metadata["general.sampling.temp"] == 0.25 and "general.sampling.top_k" not in metadata
     assert len(list(cache.glob("models/*"))) == 1 and not converted.exists()
+
+
+def test_an_edited_template_or_tokenizer_is_converted_again(tmp_path, cache):
+    folder, other = files.checkpoint(tmp_path / "m"), files.checkpoint(tmp_path / "other")
+    (folder / "additional_chat_templates").mkdir()
+    for text in ("{{ messages }}", "{{ messages }} again"):
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(text)
+        assert resolve.open_model(folder).metadata["tokenizer.chat_template.tool_use"] == text
+    for text in ("{{ messages }}", "{{ messages }} again"):
+        (other / "chat_template.jinja").write_text(text)
+        model = files.small_model()
+        model.metadata["tokenizer.chat_template"] = text
+        for tokenizer in (other / "tokenizer.json", files.saved(tmp_path / "vocabulary.gguf", model)):
+            assert resolve.open_model(folder, tokenizer).metadata["tokenizer.chat_template"] == text
+
+
+@pytest.mark.parametrize(
+    ("changed", "again"),
+    [
+        *(
+            (name, True)
+            for name in ("api/conversion", "models/rope", "text/export", "quant/search", "loaders/__init__")
+        ),
+        ("cli/chat", False),
+    ],
+)
+def test_a_changed_converter_converts_again(tmp_path, cache, monkeypatch, changed, again):
+    folder, digest = files.checkpoint(tmp_path / "m"), sources.digest
+    resolve.open_model(folder)
+    (before,) = cache.glob("models/*")
+    monkeypatch.setattr(sources, "digest", lambda path: "new" if path.match(f"qcandle/{changed}.py") else digest(path))
+    resolve.open_model(folder)
+    (after,) = cache.glob("models/*")
+    assert (after != before) == again
 
 
 def test_an_unwritable_cache_only_costs_time(tmp_path, cache, caplog):
