@@ -18,7 +18,7 @@ from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan, parse_overrides, plan_types
 from qcandle.converter.source import open_source, vet
 from qcandle.loaders import gguf
-from qcandle.loaders.locate import locate, model_name
+from qcandle.loaders.locate import canonical, locate, model_name
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.quant.tensor import Tensor
 
@@ -57,6 +57,8 @@ class Conversion:
         recipe = recipe or Recipe()
         if recipe.budget and (mix or named):
             raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
+        if mix and named and canonical(named) != canonical(mix):
+            log.warning("Converting to %s, not to the %s in the source's name.", mix, named)
         mix = mix or mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))
         file = open_source(path, tokenizer, **settings)
         architecture = str(file.metadata.get("general.architecture"))
@@ -101,9 +103,8 @@ class Conversion:
     def lay_out(self, output: PathName | None, split_size: int | None = None) -> list[writer.Part]:
         """With no `output`, or a folder, the file is named for the model and the mix."""
         split_size = checked_number("split_size", split_size, int, 1, optional=True)
-        name = os.path.expanduser(output or ".")
-        target = Path(name)
-        if os.path.isdir(name) or name.endswith(("/", os.sep)):
+        target = Path(os.path.expanduser(output or "."))
+        if names_folder(output):
             target /= f"{model_name(self.path)}-{self.recipe.budget or self.mix}.gguf"
         result = self.result()
         return writer.lay_out(target, result.metadata, result.tensors, split_size)
@@ -123,7 +124,7 @@ class Conversion:
 
         parts = self.lay_out(output, split_size)
         if not dry_run:
-            self._check_output(parts, overwrite)
+            self.check_output(parts, overwrite)
         with workers.start(threads) as pool:
             calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
             if self.recipe.budget:
@@ -133,7 +134,7 @@ class Conversion:
             if not dry_run:
                 self.calibrated = calibration.quantize(self.plan)
 
-    def _check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
+    def check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
         folder = self.path.is_dir()
         inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
         inputs += [Path(path) for path in (self.recipe.imatrix, self.recipe.calibration_text) if path]
@@ -143,10 +144,15 @@ class Conversion:
     def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
         """The path of the file, or of its first part."""
         threads = checked_threads(threads)
-        self._check_output(parts, overwrite)
+        self.check_output(parts, overwrite)
         writer.write_parts(parts, threads)
         log.info("Wrote %s", summary(parts))
         return parts[0].path
+
+
+def names_folder(output: PathName | None) -> bool:
+    name = os.path.expanduser(output or ".")
+    return os.path.isdir(name) or name.endswith(("/", os.sep))
 
 
 def summary(parts: list[writer.Part]) -> str:

@@ -5,11 +5,11 @@ import re
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from qcandle.base.report import size
+from qcandle.base.report import log, size
 from qcandle.calibration.recipe import DEFAULT_TOKENS, Recipe
 from qcandle.cli.listing import table
 from qcandle.cli.options import add_legacy_options
-from qcandle.converter.mixes import MIXES
+from qcandle.converter.mixes import MIXES, mix_named
 
 if TYPE_CHECKING:
     from qcandle.api.conversion import Conversion
@@ -33,7 +33,7 @@ def tensor_type(text: str) -> tuple[str, str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a GGUF, GGML or llama2.c file, a folder of safetensors, or owner/repo")
-    add("-q", "--quant", help=f"{', '.join(MIXES)} (default: Q4_K_M)")
+    add("-q", "--quant", action="append", help=f"one or more of {', '.join(MIXES)} (default: Q4_K_M)")
     add("-o", "--output", metavar="OUT", help="a file or a folder (default: ./NAME-QUANT.gguf)")
     add("--force", action="store_true", help="replace the output if it exists")
     add("--tensor-type", type=tensor_type, action="append", default=[], metavar="REGEX=TYPE",
@@ -57,14 +57,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from qcandle.api.conversion import Conversion
+    from qcandle.api.conversion import Conversion, names_folder
 
     settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
-    conversion = Conversion.prepare(
-        args.source, args.quant, dict(args.tensor_type), args.tokenizer, recipe=recipe, **settings
-    )
-    finish(conversion, args.output, args.dry_run, args.split_size, args.threads, args.force)
+    asked = [mix_named(name) for names in args.quant or () for name in names.split(",")]
+    mixes = list(dict.fromkeys(asked))
+    if len(mixes) > 1 and not names_folder(args.output):
+        mixes = asked[-1:]
+        log.warning("%s is one file, so only %s is written. For a file each, give -o FOLDER/.", args.output, *mixes)
+    conversions = [
+        Conversion.prepare(args.source, mix, dict(args.tensor_type), args.tokenizer, recipe=recipe, **settings)
+        for mix in mixes or [None]
+    ]
+    for later in () if args.dry_run else conversions[1:]:  # before any work
+        later.check_output(later.lay_out(args.output, args.split_size), args.force)
+    while conversions:  # each lets go of its calibrated tensors before the next
+        finish(conversions.pop(0), args.output, args.dry_run, args.split_size, args.threads, args.force)
 
 
 def finish(

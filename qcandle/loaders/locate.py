@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders import gguf
 from qcandle.quant.formats import spelling
 
@@ -84,6 +85,15 @@ def choose(name: str, files: list[str], quant: str | None, converting: bool) -> 
     raise QcandleError(f"{name} {problem}. Choose one as {name}:QUANT from {offered}.")
 
 
+def _note_choice(name: str, files: list[str], chosen: str | None) -> None:
+    """Says which was taken of several files: as a warning if they are not all quants of one model."""
+    if others := [file for file in _models(files) if file != chosen]:
+        stem, *stems = (split_quant(file.rpartition("/")[2])[0].lower() for file in (chosen or "", *others))
+        say = log.info if all(other.startswith(stem) for other in stems) else log.warning
+        listed = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if len(others) > 3 else "")
+        say("Using %s of %s, which also has %s. Name one as %s:FILE.", chosen or "the safetensors", name, listed, name)
+
+
 def locate(
     model: str | os.PathLike[str],
     converting: bool = False,
@@ -104,6 +114,8 @@ def locate(
     if os.path.isdir(name):
         files = os.listdir(path) if os.access(path, os.R_OK) else []
         file = choose(name, files, quant, converting) if quant or (weights and not _is_checkpoint(files)) else None
+        if weights and not quant:
+            _note_choice(name, files, file)
         return (path / file, None) if file else (path, quant)
     if os.path.exists(name) and not quant:
         return (path.parent if _CHECKPOINT_FILE.fullmatch(path.name) else path), None
@@ -113,5 +125,11 @@ def locate(
 
     from qcandle.loaders import hub
 
-    path = hub.fetch(repository[1], lambda files: choose(name, files, quant, converting or not weights), weights, vet)
+    def choose_listed(files: list[str]) -> str | None:
+        file = choose(name, files, quant, converting or not weights)
+        if weights and not quant:
+            _note_choice(name, files, file)
+        return file
+
+    path = hub.fetch(repository[1], choose_listed, weights, vet)
     return path, quant if path.is_dir() else None

@@ -51,3 +51,21 @@ def test_nothing_is_guessed():
 def test_a_missing_path_is_not_taken_for_a_repository(name):
     with pytest.raises(QcandleError, match="does not exist"):
         locate(name)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen", "level"),
+    [
+        (["a-Q8_0.gguf", "b-Q4_0.gguf"], "b-Q4_0.gguf", "WARNING"),
+        (["a-Q8_0.gguf", "a-Q4_0.gguf"], "a-Q4_0.gguf", "INFO"),
+        (["a-Q8_0.gguf", "config.json", "model.safetensors"], "", "INFO"),
+    ],
+)
+def test_a_choice_among_a_folders_models_is_said(tmp_path, caplog, names, chosen, level):
+    caplog.set_level("INFO", "qcandle")
+    for name in names:
+        (tmp_path / name).touch()
+    assert locate(tmp_path)[0] == tmp_path / chosen
+    assert locate(f"{tmp_path}:a-Q8_0.gguf")[0] == tmp_path / "a-Q8_0.gguf"
+    (record,) = caplog.records
+    assert record.levelname == level and f"Using {chosen or 'the safetensors'}" in record.message
