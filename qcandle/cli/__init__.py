@@ -1,6 +1,7 @@
 """The `qcandle` command. Each subcommand is a module here with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import codecs
 import contextlib
 import importlib
 import io
@@ -36,7 +37,7 @@ def guarded(action: Callable[[], object]) -> int:
     """Runs `action` with notes shown on standard error, and turns what users can cause into a message and a code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a model can write what the terminal's encoding lacks
+            _prefer_utf8(stream)
     handler, level = _StandardError(), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -60,6 +61,12 @@ def guarded(action: Callable[[], object]) -> int:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
+
+
+def _prefer_utf8(stream: io.TextIOWrapper) -> None:
+    """Only a terminal with an encoding of its own keeps it, or a user who sets PYTHONIOENCODING."""
+    keep = os.environ.get("PYTHONIOENCODING") or (stream.isatty() and codecs.lookup(stream.encoding).name != "ascii")
+    stream.reconfigure(encoding=None if keep else "utf-8", errors="replace")
 
 
 def _dispatch(arguments: list[str]) -> None:

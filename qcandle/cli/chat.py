@@ -14,8 +14,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     summary = f"a model file, a folder of safetensors, or owner/repo[:QUANT] (default: {DEFAULT_MODEL})"
     parser.add_argument("model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help=summary)
-    parser.add_argument("-p", "--prompt", metavar="TEXT", help="answer this, followed by any piped text, and exit")
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    add, text = parser.add_argument, options.text_argument
+    add("-p", "--prompt", type=text, metavar="TEXT", help="answer this, followed by any piped text, and exit")
+    add("--system", type=text, metavar="TEXT", help="the system prompt")
     options.add_generation_options(parser)
     options.add_template_options(parser)
     options.add_model_options(parser)

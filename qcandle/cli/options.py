@@ -1,11 +1,15 @@
 """Flags that several commands share."""
 
 import argparse
+import io
 import json
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.text_files import json_value, read_stream, read_text
 
 if TYPE_CHECKING:
     from qcandle.api.loaded import LoadedModel
@@ -15,6 +19,9 @@ _LOAD_OPTIONS = (
     *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
     *("lookup", "draft", "parallel", "chat_template"),
 )
+
+_WRAPPER_KEYS = ("response_format", "json_schema", "schema", "format", "function", "parameters", "input_schema")
+_SCHEMA_KEYS = {"properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 # name: (type, help)
 SAMPLING: dict[str, tuple[type, str]] = {
@@ -28,6 +35,13 @@ SAMPLING: dict[str, tuple[type, str]] = {
     "frequency_penalty": (float, "the same, for each time that it occurs (0)"),
     "seed": (int, "the same seed gives the same text (random)"),
 }
+
+
+def text_argument(argument: str) -> str:
+    """Python leaves bytes that the locale's encoding lacks as lone surrogates. They are read like any other text."""
+    if re.search("[\udc80-\udcff]", argument):
+        return read_stream(io.BytesIO(os.fsencode(argument)), "An argument")
+    return argument
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -53,18 +67,24 @@ def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True)
     add("-n", "--max-tokens", type=int, metavar="N", help="most tokens to generate (until the text or context ends)")
     for name, (kind, summary) in SAMPLING.items():
         add("--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X", help=summary)
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--stop", type=text_argument, action="append", metavar="TEXT", help="end before this text; may be repeated")
     if schema:
         add("--json-schema", type=Path, metavar="FILE", help="write only JSON that this schema allows")
     add = parser.add_argument_group("speculation", "The text stays exactly the same.").add_argument
     add("--lookup", action="store_true", help="faster where the answer repeats the prompt, as in editing")
-    add("--draft", metavar="MODEL", help="guess ahead with a small model that has the same tokens")
+    add("--draft", metavar="MODEL", help="a small draft model with the same vocabulary")
 
 
 def add_template_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("chat template").add_argument
     add("--chat-template", metavar="NAME|FILE", help="llama2, llama3, chatml, mistral, gemma, or a Jinja file")
-    add("--template-arg", action="append", metavar="KEY=VALUE", help="such as enable_thinking=false; may be repeated")
+    add(
+        "--template-arg",
+        type=text_argument,
+        action="append",
+        metavar="KEY=VALUE",
+        help="such as enable_thinking=false; may be repeated",
+    )
 
 
 def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
@@ -79,17 +99,29 @@ def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
 def setting_changes(args: argparse.Namespace) -> dict[str, Any]:
     """Checked here, so that a mistake does not have to wait for a model to load."""
     from qcandle.base.errors import SettingError
-    from qcandle.loaders.json_file import read_json
     from qcandle.tasks.generation.settings import SamplingSettings
 
     changes = {name: getattr(args, name) for name in ("max_tokens", *SAMPLING, "stop")}
     if getattr(args, "json_schema", None):
-        changes["json_schema"] = read_json(args.json_schema)
+        changes["json_schema"] = _read_schema(args.json_schema)
     try:
         SamplingSettings().updated(changes)
     except SettingError as error:
         raise QcandleError(str(error).replace(error.name, "--" + error.name.replace("_", "-"), 1)) from None
     return changes
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    """A JSON Schema, also from inside a response format or a tool, whose wrapper would allow any JSON."""
+    schema = json_value(read_text(path), path)
+    while isinstance(schema, dict) and schema.get("type") in (None, "json_schema", "json_object", "function"):
+        inner = [key for key in _WRAPPER_KEYS if isinstance(schema.get(key), dict)]
+        if not inner or schema.keys() & _SCHEMA_KEYS:
+            break
+        schema = schema[inner[0]]
+    if not isinstance(schema, dict):
+        raise QcandleError(f'{path} is not a JSON Schema. It should hold an object, such as {{"type": "array"}}.')
+    return schema
 
 
 def _template_argument(text: str) -> tuple[str, Any]:

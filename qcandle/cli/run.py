@@ -11,7 +11,8 @@ from qcandle.cli import options, streams
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
-    parser.add_argument("-p", "--prompt", metavar="TEXT", help="the text to continue (default: standard input)")
+    summary = "the text to continue (default: standard input)"
+    parser.add_argument("-p", "--prompt", type=options.text_argument, metavar="TEXT", help=summary)
     options.add_generation_options(parser)
     options.add_model_options(parser)
 
