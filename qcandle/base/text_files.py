@@ -64,9 +64,10 @@ def json_value(text: str, name: object, remedy: str = "Correct it.") -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        cause = str(error)
+        found = text[error.pos : error.pos + 20].partition("\n")[0]
+        cause = f"{error}, where it has {found!r}" if found else str(error)
         before = text[: error.pos].rstrip()
-        if before.endswith(",") and text.startswith(("]", "}"), error.pos):  # Python says so itself from 3.13
+        if before.endswith(",") and found.startswith(("]", "}")):  # Python says so itself from 3.13
             line = before.count("\n") + 1
             cause = f"line {line} has a trailing comma"
     except (ValueError, RecursionError) as error:  # an integer of thousands of digits, or deep nesting

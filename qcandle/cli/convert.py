@@ -62,9 +62,9 @@ def run(args: argparse.Namespace) -> None:
     settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
     asked = [mix_named(name) for names in args.quant or () for name in names.split(",")]
-    mixes = list(dict.fromkeys(asked))
+    mixes: list[str | None] = list(dict.fromkeys(asked))
     if len(mixes) > 1 and not names_folder(args.output):
-        mixes = asked[-1:]
+        mixes = [asked[-1]]
         log.warning("%s is one file, so only %s is written. For a file each, give -o FOLDER/.", args.output, *mixes)
     conversions = [
         Conversion.prepare(args.source, mix, dict(args.tensor_type), args.tokenizer, recipe=recipe, **settings)

@@ -43,7 +43,13 @@ def test_a_cut_character_and_a_stray_nul_are_no_reason_to_refuse(caplog):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(" \n", "is empty"), ("[\n{},\n]", "trailing comma"), ('{"a": 1,}', "trailing comma"), ("[1\n2]", "line 2")],
+    [
+        (" \n", "is empty"),
+        ("[\n{},\n]", "trailing comma"),
+        ('{"a": 1,}', "trailing comma"),
+        ("[1\n2]", "line 2"),
+        ("// a note\n{}", "where it has '// a note'"),
+    ],
 )
 def test_bad_json_gets_its_cause(text, cause):
     with pytest.raises(QcandleError, match=cause):
