@@ -126,6 +126,16 @@ def release_mapped(mapping: mmap.mmap, start: int, stop: int) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
+def in_use(path: Path) -> bool:
+    """Whether an open handle or a mapping keeps the file from being replaced or removed, as only Windows allows."""
+    if sys.platform == "win32":
+        try:
+            path.rename(path)
+        except OSError as error:
+            return error.winerror == 32  # ERROR_SHARING_VIOLATION
+    return False
+
+
 def yield_function() -> int:
     """The address of the C function that hands the processor to another thread."""
     if sys.platform == "win32":

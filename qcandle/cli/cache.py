@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from qcandle.base import atomic, cache
+from qcandle.base import atomic, cache, system
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log, size
 from qcandle.cli.listing import table
@@ -53,8 +53,13 @@ def run(args: argparse.Namespace) -> None:
         if wanted and not matches:
             raise QcandleError(f"Nothing in the cache is named {wanted!r}. `qcandle cache` lists what there is.")
         chosen |= matches
+    busy = [name for name, paths in chosen.items() if any(map(system.in_use, paths))]
     for name, paths in chosen.items():
+        if name in busy:
+            continue
         freed = _size(paths)
         for path in paths:
             path.unlink(missing_ok=True)
         print(f"Removed {name} ({freed})")
+    if busy:
+        raise QcandleError(f"Still in use, and not removed: {', '.join(busy)}. Close the program that has it open.")

@@ -37,13 +37,13 @@ def encode(name: str, tensor: Tensor, format: Format, importance: np.ndarray | N
     rows = tensor.rows // len(weights)  # per expert
 
     def quantize(start: int, stop: int) -> np.ndarray:
-        expert = start // rows
-        end = min(stop, (expert + 1) * rows)
-        values = tensor.floats(start, end)
-        try:
-            data = quantize_rows(values, target, weights[expert])
-        except QcandleError as error:
-            raise QcandleError(f"Tensor {name}: {error}") from None
-        return data if end == stop else np.concatenate([data, quantize(end, stop)])
+        parts = []
+        for expert in range(start // rows, -(-stop // rows)):
+            values = tensor.floats(max(start, expert * rows), min(stop, (expert + 1) * rows))
+            try:
+                parts.append(quantize_rows(values, target, weights[expert]))
+            except QcandleError as error:
+                raise QcandleError(f"Tensor {name}: {error}") from None
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     return Tensor(format, tensor.shape, quantize, tensor.release)

@@ -135,6 +135,8 @@ def check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
         raise QcandleError(f"The output {path} is not a regular file. Choose another name with -o.")
     if not overwrite:
         raise QcandleError(f"{path} exists. Choose another name with -o, or replace it with --force.")
+    if system.in_use(path):
+        raise WriteError(f"{path} is in use, so it cannot be replaced. Close the program that has it open.")
 
 
 def write_parts(parts: list[Part], threads: int | None = None) -> None:
