@@ -4,6 +4,7 @@ python bench/quantizers.py MODEL-BF16.gguf
 """
 
 import ctypes
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,7 +20,8 @@ from qcandle.quant.quantizer import quantize_rows
 def ggml_quantize(values: np.ndarray, format: BlockFormat) -> np.ndarray:
     import llama_cpp
 
-    library = ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib")
+    library = ctypes.CDLL(str(next(folder.glob("*ggml-base*"))))
     out = np.empty((len(values), format.row_bytes(values.shape[1])), np.uint8)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (values, out))
     library.ggml_quantize_chunk(format.id, *pointers, *map(ctypes.c_int64, (0, *values.shape)), None)

@@ -3,7 +3,6 @@
 LLAMA_CPP_2023 is a folder of unpacked llama-cpp-python releases, each with its library built in its llama_cpp/.
 """
 
-import os
 import subprocess
 import sys
 
@@ -12,13 +11,12 @@ import pytest
 
 from qcandle.loaders import open_file
 from tests.support import files, old_llama_cpp, tiny
-from tests.support.oracles import relative_error
+from tests.support.oracles import llama_cpp_2023_folder, relative_error
 
 TOKENS = [1, 260, 70, 262]
 PLAIN = ["F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 
 
-@pytest.mark.skipif("LLAMA_CPP_2023" not in os.environ, reason="set LLAMA_CPP_2023 to a folder of 2023's releases")
 @pytest.mark.parametrize(
     ("release", "container", "version", "types"),
     [
@@ -32,6 +30,7 @@ PLAIN = ["F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
     ],
 )
 def test_they_compute_our_logits(tmp_path, release, container, version, types):
+    folder = llama_cpp_2023_folder() / f"llama_cpp_python-{release}"
     paths = [tmp_path / kind for kind in types]
     for path in paths:  # these releases know only a few layer counts, and derive the hidden size from the width
         width = 256 if path.name.endswith("K") else 64
@@ -43,7 +42,6 @@ def test_they_compute_our_logits(tmp_path, release, container, version, types):
             path.write_bytes(files.raw_gguf(model.metadata, files.raw_tensors(model), version))
         else:
             path.write_bytes(files.ggml_file(model, container, version))
-    folder = f"{os.environ['LLAMA_CPP_2023']}/llama_cpp_python-{release}"
     subprocess.run([sys.executable, old_llama_cpp.__file__, folder, ",".join(map(str, TOKENS)), *paths], check=True)
     for path in paths:
         ours = tiny.logits(open_file(path, norm_eps=1e-6), TOKENS)[-1]

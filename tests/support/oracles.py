@@ -24,7 +24,15 @@ def llama_cpp_folder():
 
 
 def llama_cpp_module():
-    return pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
+    """`bench/peer.py` installs it with no library of its own, to use the one in LLAMA_CPP_LIB_PATH."""
+    try:
+        return pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
+    except FileNotFoundError:
+        pytest.skip("set LLAMA_CPP_LIB_PATH to the folder of llama.cpp's libraries")
+
+
+def llama_cpp_2023_folder():
+    return _folder("LLAMA_CPP_2023", "a folder of 2023's llama-cpp-python releases")
 
 
 def llama_cpp_logits(path, tokens, context=None, **settings):
