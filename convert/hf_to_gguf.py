@@ -9,7 +9,7 @@ from qcandle.cli import guarded
 from qcandle.cli.convert import byte_count, finish
 from qcandle.converter.plan import plan_types
 from qcandle.loaders.json_file import read_json
-from qcandle.loaders.locate import home
+from qcandle.loaders.locate import stable_folder
 from qcandle.quant.formats import BF16
 
 
@@ -38,7 +38,8 @@ def main() -> None:
         source.metadata["general.name"] = args.model_name
     if args.vocab_only:
         source.tensors = {}
-    output = args.outfile or ("." if args.remote or home(conversion.path) != conversion.path else str(conversion.path))
+    downloaded = args.remote or stable_folder(conversion.path) != conversion.path
+    output = args.outfile or ("." if downloaded else str(conversion.path))
     for field in ("{}", "{ftype}", "{outtype}", "{FTYPE}", "{OUTTYPE}"):
         output = output.replace(field, conversion.mix if field.isupper() else conversion.mix.lower())
     finish(conversion, output, args.dry_run, args.split_max_size or None)

@@ -16,7 +16,7 @@ from qcandle.calibration.recipe import Recipe
 from qcandle.converter import mixes, writer
 from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan, parse_overrides, plan_types
-from qcandle.converter.source import open_source, vet
+from qcandle.converter.source import open_source, precheck
 from qcandle.loaders import gguf
 from qcandle.loaders.locate import canonical, locate, model_name
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
@@ -53,7 +53,7 @@ class Conversion:
     ) -> "Conversion":
         """Reads headers only. `settings` are those of `loaders.open_file`."""
         mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
-        path, named = locate(source, converting=True, vet=vet)
+        path, named = locate(source, converting=True, precheck=precheck)
         recipe = recipe or Recipe()
         if recipe.budget and (mix or named):
             raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
@@ -187,8 +187,8 @@ def convert(
     `quant` is a mix such as Q4_K_M, the default. `tensor_types` maps regular expressions to the types of the matrices
     whose names contain them. `split_size` is in bytes. The last three are for GGML and llama2.c files, which lack them.
 
-    `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model writes from `seed`, or
-    with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
+    `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model generates from `seed`,
+    or with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
     """
     recipe = Recipe(imatrix, calibrate, calibration_text, calibration_tokens, seed, target_size, bits)
     conversion = Conversion.prepare(

@@ -1,4 +1,4 @@
-"""From whatever names a model to its metadata and tensors. Safetensors are converted once and cached."""
+"""Opens a model by its path or repository name. Safetensors are converted once and cached."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from qcandle.base.report import log
 from qcandle.base.version import VERSION
 from qcandle.converter import source
 from qcandle.loaders.gguf import read_gguf
-from qcandle.loaders.locate import home, locate, model_name
+from qcandle.loaders.locate import locate, model_name, stable_folder
 from qcandle.loaders.model_file import Metadata, ModelFile
 
 DEFAULT_MIX = "Q8_0"
@@ -32,7 +32,7 @@ def open_model(
 
     If `unquantized`, safetensors with no `:QUANT` are read as they are. `settings` are those of `loaders.open_file`.
     """
-    path, quant = locate(model, vet=source.vet)
+    path, quant = locate(model, precheck=source.precheck)
     if path.is_dir() and (quant or not unquantized):
         loaders.ignore_settings(os.fspath(model), settings)
         file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
@@ -69,7 +69,7 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
 
     mix, name = mix_named(quant), re.sub(r"[^\w.-]", "_", model_name(folder))[:60]
     inputs = [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder]
-    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(home(path.resolve())) for path in inputs))[:8]}"
+    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(stable_folder(path.resolve())) for path in inputs))[:8]}"
     path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}.gguf"
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)

@@ -44,10 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
     add = parser.add_argument_group("better quality at the same size").add_argument
     add("--calibrate", action="store_true", help="run the model on text, and quantize to keep its outputs; slow")
-    add("--calibration-text", metavar="FILE", help="calibrate on this text, and not on what the model writes")
+    add("--calibration-text", metavar="FILE", help="calibrate on this text, and not on generated text")
     default = "{} to {}, by the model's width".format(*DEFAULT_TOKENS)
     add("--calibration-tokens", type=int, metavar="N", help=f"more are slower and a little better (default: {default})")
-    add("--seed", type=int, metavar="N", help="of the text that the model writes (default: 0)")
+    add("--seed", type=int, metavar="N", help="for the calibration text that the model generates (default: 0)")
     add(
         "--target-size", type=byte_count, metavar="SIZE", help="calibrate, and choose the types that fit, such as 900MB"
     )

@@ -70,8 +70,10 @@ def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True)
     add("--stop", type=text_argument, action="append", metavar="TEXT", help="end before this text; may be repeated")
     if schema:
         add("--json-schema", type=Path, metavar="FILE", help="write only JSON that this schema allows")
-    add = parser.add_argument_group("speculation", "The text stays exactly the same.").add_argument
-    add("--lookup", action="store_true", help="faster where the answer repeats the prompt, as in editing")
+    add = parser.add_argument_group("speculative decoding", "The text stays exactly the same.").add_argument
+    add(
+        "--lookup", action="store_true", help="prompt lookup: faster where the answer repeats the prompt, as in editing"
+    )
     add("--draft", metavar="MODEL", help="a small draft model with the same vocabulary")
 
 

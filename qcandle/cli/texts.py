@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
-    add(
-        "-f", "--file", required=True, metavar="TEXT", help="a UTF-8 file, run in chunks of 512 tokens, or of --context"
-    )
+    add("-f", "--file", required=True, metavar="TEXT", help="a text file, run in chunks of 512 tokens, or of --context")
     add("--chunks", type=int, metavar="N", help="use only the first N chunks")
 
 

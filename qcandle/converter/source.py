@@ -61,7 +61,7 @@ def read_tokenizer(source: str | os.PathLike[str], rows: int | None = None) -> M
     return {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
 
 
-def vet(folder: Path) -> None:
+def precheck(folder: Path) -> None:
     """Refuses a checkpoint of an unknown architecture. It needs no weights."""
     from qcandle.converter.checkpoint import read_config
 

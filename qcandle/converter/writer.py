@@ -1,4 +1,4 @@
-"""Writes GGUF files: slab by slab on all cores, and under their final names only once they are whole."""
+"""Writes GGUF files: a slab of rows at a time on all cores, and atomically."""
 
 import os
 import shutil

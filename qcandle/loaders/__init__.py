@@ -8,7 +8,7 @@ from qcandle.loaders import gguf, ollama
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.model_file import ModelFile
 
-_FOREIGN = {
+_OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a pickled PyTorch checkpoint, which is never opened",
     b"\x80\x02": "a pickled PyTorch checkpoint, which is never opened",
     b"\x1f\x8b": "a gzip archive",
@@ -39,7 +39,7 @@ def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFi
         return llama2c.read_llama2c(file, settings)
     if start[4:9] == b"\0\0\0\0{":
         raise QcandleError(f"{file.path} is one safetensors file. Give the checkpoint's folder, with its config.json.")
-    kinds = (kind for magic, kind in _FOREIGN.items() if start.startswith(magic))
+    kinds = (kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic))
     raise QcandleError(
         f"{file.path} is {next(kinds, f'not a model file (it starts with {start!r})')}. "
         "Give a GGUF, GGML or llama2.c file, or a folder of safetensors."

@@ -25,8 +25,8 @@ MAX_NESTING = 8
 MAX_DIMENSIONS = 4
 
 
-def impostor(start: bytes) -> str | None:
-    """What a file is and what to do about it, if its first bytes show that it is not the file that was wanted."""
+def failed_download(start: bytes) -> str | None:
+    """The cause and the remedy, if the first bytes are those of an empty file, a Git LFS pointer or a web page."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
         return "is empty. Download it again."
@@ -46,7 +46,7 @@ class Reader:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise QcandleError(f"{self.path} is not a regular file. Give the path of a model file.")
             with open(path, "rb") as file:
-                if problem := impostor(file.read(64)):
+                if problem := failed_download(file.read(64)):
                     raise QcandleError(f"{self.path} {problem}")
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:

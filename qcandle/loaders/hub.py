@@ -13,7 +13,7 @@ from qcandle.base.report import log
 from qcandle.loaders import gguf, safetensors
 from qcandle.loaders.json_file import read_json
 
-Vet = Callable[[Path], object]
+Precheck = Callable[[Path], object]
 
 TIMEOUT = 10  # seconds for the listing, after which the cache is used
 
@@ -86,7 +86,7 @@ class _Snapshot:
                 (refs / "main").write_text(folder.name)
         return folder
 
-    def fetch_model(self, file: str | None, weights: bool, vet: Vet | None) -> Path:
+    def fetch_model(self, file: str | None, weights: bool, precheck: Precheck | None) -> Path:
         """A file with all its parts, or else the checkpoint."""
         if file:
             parts = [part.as_posix() for part in gguf.parts(Path(file))]
@@ -100,8 +100,8 @@ class _Snapshot:
         folder = self.fetch(*small)  # these come first, so that a refusal costs no large download
         if weights:
             safetensors.quantization(read_json(self.fetch("config.json") / "config.json"), self.name)
-            if vet:
-                vet(folder)
+            if precheck:
+                precheck(folder)
             if safetensors.INDEX in self.files and shards != ["model.safetensors"]:
                 shards = safetensors.shard_names(folder / safetensors.INDEX)
             self.fetch(*shards)
@@ -125,7 +125,7 @@ def _cached(name: str) -> Iterator[_Snapshot]:
         yield _Snapshot(name, folder.name, files)
 
 
-def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, vet: Vet | None) -> Path:
+def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, precheck: Precheck | None) -> Path:
     """The file that `choose` picks from the repository's files, or its checkpoint's folder if that picks none."""
     try:
         with _explained(name):
@@ -133,10 +133,10 @@ def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, v
     except QcandleError:
         for snapshot in _cached(name):
             with contextlib.suppress(QcandleError):
-                path = snapshot.fetch_model(choose(snapshot.files), weights, vet)
+                path = snapshot.fetch_model(choose(snapshot.files), weights, precheck)
                 if not constants.HF_HUB_OFFLINE:
                     log.warning("The Hub did not list %s, so the copy that was downloaded before is used.", name)
                 return path
         raise
     snapshot = _Snapshot(name, info.sha, [file.rfilename for file in info.siblings or ()])
-    return snapshot.fetch_model(choose(snapshot.files), weights, vet)
+    return snapshot.fetch_model(choose(snapshot.files), weights, precheck)

@@ -7,13 +7,13 @@ from typing import Any
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.text_files import json_value, read_stream
-from qcandle.loaders.binary import impostor
+from qcandle.loaders.binary import failed_download
 
 _REMEDY = "Correct it, or download it again."
 
 
 def parse_json(content: bytes, name: str) -> dict[str, Any]:
-    if problem := impostor(content[:64]):
+    if problem := failed_download(content[:64]):
         raise QcandleError(f"{name} {problem}")
     value = json_value(read_stream(io.BytesIO(content), name), name, _REMEDY)
     if not isinstance(value, dict):

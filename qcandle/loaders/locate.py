@@ -1,4 +1,4 @@
-"""From what a user calls a model to a file or a checkpoint folder on this disk."""
+"""Resolves a path or a repository name, with its optional `:QUANT`, to a local file or checkpoint folder."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def split_quant(name: str) -> tuple[str, str]:
     return (stem[: found[-1].start()].rstrip("-_."), found[-1][0].upper()) if found else (stem, "")
 
 
-def home(folder: Path) -> Path:
+def stable_folder(folder: Path) -> Path:
     """A checkpoint in the Hub's cache is in a folder named for its commit. Its repository's folder outlasts that."""
     return folder.parent.parent if folder.parent.name == "snapshots" else folder
 
@@ -43,7 +43,7 @@ def model_name(path: Path) -> str:
     """Without its owner and its quant."""
     path = Path(os.path.abspath(path))
     if path.is_dir():
-        return re.sub(r"^models--.*?--", "", home(path).name)
+        return re.sub(r"^models--.*?--", "", stable_folder(path).name)
     return split_quant(path.name)[0] or path.stem
 
 
@@ -98,12 +98,12 @@ def locate(
     model: str | os.PathLike[str],
     converting: bool = False,
     weights: bool = True,
-    vet: Callable[[Path], object] | None = None,
+    precheck: Callable[[Path], object] | None = None,
 ) -> tuple[Path, str | None]:
     """A model file or a checkpoint folder, downloaded if need be, and the `:QUANT` that a checkpoint was asked in.
 
-    `converting` prefers the most precise source. Without `weights`, a checkpoint's are not downloaded. `vet` sees
-    its small files first, and can refuse it.
+    `converting` prefers the most precise source. Without `weights`, a checkpoint's are not downloaded. `precheck` gets
+    the folder of its small files first, and can refuse it.
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise QcandleError(f"The model is {model!r}. Give a file, a folder, or owner/repo on the Hugging Face Hub.")
@@ -131,5 +131,5 @@ def locate(
             _note_choice(name, files, file)
         return file
 
-    path = hub.fetch(repository[1], choose_listed, weights, vet)
+    path = hub.fetch(repository[1], choose_listed, weights, precheck)
     return path, quant if path.is_dir() else None

@@ -22,7 +22,7 @@ _RENAMED = {  # after the architecture's prefix
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
     "norm_top_k_prob": "expert_weights_norm",
 }
-_SIGNS = (  # keys that only Ollama's converter writes
+_OLLAMA_KEYS = (  # keys that only Ollama's converter writes
     *(f"{_TOKENIZER}add_{role}_token" for role in ("padding", "unknown")),
     *(f"gemma3.{key}" for key in ("mm.tokens_per_image", "vision.block_count", "rope.local.freq_base")),
 )
@@ -33,7 +33,7 @@ def translate(file: ModelFile) -> None:
     metadata = file.metadata
     architecture = _scalar(metadata, "general.architecture")
     prefix = f"{architecture}."
-    from_ollama = any(key in metadata for key in _SIGNS)
+    from_ollama = any(key in metadata for key in _OLLAMA_KEYS)
     if architecture == "gemma3" and file.tensors and (from_ollama or _EPSILON not in metadata):
         _gemma3(file)
     elif architecture == "gemma2" and from_ollama:
