@@ -1,8 +1,9 @@
 """Chooses the next token without sorting the vocabulary.
 
-The choice is a race: each candidate's weight is divided by exponential noise, and the largest wins. The noise is a
-hash of the seed, the position and the token, so caching, batching and speculation cannot change a text, and a draft
-model that runs the same race tends to pick the same winner.
+It samples with the Gumbel-max trick: adding Gumbel noise to each log-probability and taking the largest gives an exact
+sample. Dividing each weight by exponential noise, as here, is the same. The noise is a hash of the seed, the position
+and the token, so caching, batching and speculation cannot change a text, and a draft model that gets the same noise
+tends to pick the same token.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from qcandle.tasks.generation.settings import SamplingSettings
 
 _LANES = 1024  # columns of the grid whose maxima bound the k-th largest logit
 _STRIDE = 61  # of the sample of weights that estimates a nucleus
-_HEAT = 256  # a large field races in groups of this many first
+_GROUP = 256  # of many candidates, a group of this many tokens is sampled first, and then a token in it
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # SplitMix64's
 
 
@@ -32,11 +33,11 @@ class Sampler:
             return int(logits.argmax())
         tokens, weights = self.candidates(logits)
         if tokens is None:
-            heats = np.add.reduceat(weights, np.arange(0, len(weights), _HEAT))
-            start = _HEAT * self._race(np.arange(-len(heats), 0), heats, len(history))
-            weights = weights[start : start + _HEAT]
+            totals = np.add.reduceat(weights, np.arange(0, len(weights), _GROUP))
+            start = _GROUP * self._gumbel_max(np.arange(-len(totals), 0), totals, len(history))
+            weights = weights[start : start + _GROUP]
             tokens = np.arange(start, start + len(weights))
-        return int(tokens[self._race(tokens, weights, len(history)) if len(tokens) > 1 else 0])
+        return int(tokens[self._gumbel_max(tokens, weights, len(history)) if len(tokens) > 1 else 0])
 
     def penalize(self, logits: np.ndarray, history: list[int]) -> None:
         settings = self._settings
@@ -66,14 +67,15 @@ class Sampler:
         if settings.top_p < 1:
             floor = _nucleus_floor(weights, settings.top_p, floor)
         kept = weights >= floor
-        if tokens is None and np.count_nonzero(kept) > 8 * _HEAT:
+        if tokens is None and np.count_nonzero(kept) > 8 * _GROUP:
             return None, np.multiply(weights, kept, out=weights)
         places = kept.nonzero()[0]
         return places if tokens is None else tokens[places], weights[places]
 
-    def _race(self, names: np.ndarray, weights: np.ndarray, position: int) -> int:
+    def _gumbel_max(self, ids: np.ndarray, weights: np.ndarray, position: int) -> int:
+        """An index into `weights`. The noise of each depends on its id, which is negative for a group."""
         key = hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest()
-        bits = names.astype(np.uint64) * _MIXERS[0] + np.uint64(int.from_bytes(key))
+        bits = ids.astype(np.uint64) * _MIXERS[0] + np.uint64(int.from_bytes(key))
         bits = (bits ^ (bits >> 30)) * _MIXERS[1]
         bits = (bits ^ (bits >> 27)) * _MIXERS[2]
         return int((weights / np.log(((bits >> 12) + 0.5) * 2.0**-52)).argmin())
