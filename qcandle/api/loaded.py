@@ -1,6 +1,5 @@
 """The parts of a loaded model. `Model`, the command line and the server are views of these."""
 
-import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 from qcandle import models
 from qcandle.api import resolve
+from qcandle.base import forking
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.kernels.backend import KVType
@@ -30,11 +30,11 @@ class LoadedModel:
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
         self.engine, self.scheduler, self._template = engine, scheduler, template
 
-    @functools.cached_property
+    @forking.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.metadata)  # on first use: logits need none
 
-    @functools.cached_property
+    @forking.cached_property
     def generator(self) -> Generator:
         template = ChatTemplate(self.tokenizer, self.metadata, *self._template)
         defaults = SamplingSettings.recommended(self.metadata)

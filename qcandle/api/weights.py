@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qcandle.base import system
+from qcandle.base import forking, system
 from qcandle.base.errors import QcandleError
+from qcandle.jit import isa
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.program.ops import Activations, Dense, Linear, Program
 from qcandle.quant import formats
@@ -28,6 +29,7 @@ class QuantizedWeights:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._lock = tensor, threading.Lock()
         self._backend: CpuBackend | None = None
+        system.renew_lock_after_fork(self, threading.Lock)
 
     def __repr__(self) -> str:
         return f"QuantizedWeights({self._tensor.format.name}, shape={self.shape})"
@@ -51,6 +53,8 @@ class QuantizedWeights:
             raise QcandleError(f"Cannot multiply shape {inputs.shape} by the transpose of shape {self.shape}.")
         with self._lock:
             if self._backend is None:
+                with forking.postponed():
+                    isa.current()  # imports LLVM
                 source = Activations(self.shape[1])
                 self._backend = CpuBackend(
                     Program((Linear((Activations(self.shape[0]),), source, (Dense(self._tensor),)),), source)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qcandle.base import forking
 from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text import template_files
@@ -74,6 +75,7 @@ class ChatTemplate:
             raise QcandleError(f"This model has no chat template. Pass {template_files.FLAG}.{named}")
         return source
 
+    @forking.postpones
     def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool, masked: bool) -> str:
         from qcandle.text import sandbox
 

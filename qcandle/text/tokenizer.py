@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+from qcandle.base import forking
 from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.added import AddedTokens
@@ -78,6 +79,7 @@ class Tokenizer:
         """What one token adds to a text: nothing for padding, nor for a control token unless `special`."""
         return token_bytes(self._vocabulary, id, special)
 
+    @forking.postpones
     def _encode(self, text: str, parse_special: bool, unmask: Callable[[str], str] = str) -> list[int]:
         """`unmask` rewrites the text between control tokens, too late for it to become one."""
         text = NOT_UTF8.sub("\ufffd", text)

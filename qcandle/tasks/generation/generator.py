@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from qcandle.base import forking
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import ContextError, QcandleError
 from qcandle.runtime.engine import Engine
@@ -70,6 +71,7 @@ class Generator:
             raise QcandleError("The prompt is empty, and this model has no start token to begin from. Give some text.")
         return [self.tokenizer.bos_id]
 
+    @forking.postpones
     def job_from_ids(
         self,
         ids: list[int],
