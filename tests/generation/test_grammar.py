@@ -1,10 +1,13 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
 import pytest
 
 import qcandle
+from qcandle.tasks.generation import grammar_limits
 from qcandle.tasks.generation.grammar import Vocabulary, json_rule
 from tests.support.oracles import public_data
 
@@ -67,3 +70,54 @@ def test_forced_text_is_spelled_exactly_in_real_vocabularies(name):
 def test_a_schema_that_cannot_be_enforced_is_refused(model, schema, cause):
     with pytest.raises(qcandle.QcandleError, match=cause):
         model.generate("x", json_schema=schema)
+
+
+def chain(length, link):
+    """Definitions that each refer to the next."""
+    definitions = {f"d{index}": link({"$ref": f"#/$defs/d{index + 1}"}) for index in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"const": 7}}}
+
+
+def holder(schema):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(("link", "start"), [(holder, '{"a": {"'), (lambda reference: reference, "7")])
+def test_a_long_chain_of_references_works_whatever_the_callers_stack(model, link, start):
+    usual = threading.stack_size(1 << 19)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            result = pool.submit(model.generate, "x", json_schema=chain(1000, link), max_tokens=8).result()
+    finally:
+        assert threading.stack_size(usual) == 1 << 19
+    assert result.text == start
+
+
+@pytest.mark.parametrize("link", [holder, lambda reference: {"anyOf": [reference, {"type": "null"}]}])
+def test_a_chain_that_would_overflow_the_stack_is_refused(model, link):
+    with pytest.raises(qcandle.QcandleError, match="nested too deeply"):
+        model.generate("x", json_schema=chain(9000, link))
+    assert model.generate("x", json_schema={"const": 7}).text == "7"
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"), [("MOST_SECONDS", 0.2, "0.2 seconds"), ("MOST_MEMORY", 1 << 20, "1 MiB of memory")]
+)
+def test_a_short_schema_of_exponential_cost_is_refused(model, monkeypatch, limit, value, cause):
+    monkeypatch.setattr(grammar_limits, limit, value)
+    with pytest.raises(qcandle.QcandleError, match=cause):
+        model.generate("x", json_schema={"allOf": [{"type": "string", "pattern": f"a{n}"} for n in range(40)]})
+
+
+LONG = "x" * 900_000
+
+
+@pytest.mark.parametrize("schema", [{"const": LONG}, holder({"enum": [LONG]}), {"required": [LONG]}])
+def test_a_huge_literal_is_refused_before_it_is_compiled(model, monkeypatch, schema):
+    monkeypatch.delattr(Vocabulary, "matcher")
+    with pytest.raises(qcandle.QcandleError, match=r"900,000 characters .* limit is 600,000"):
+        model.generate("x", json_schema=schema)
+
+
+def test_a_huge_description_costs_nothing_and_passes(model):
+    assert model.generate("x", json_schema={"const": 7, "description": LONG}).text == "7"
