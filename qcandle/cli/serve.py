@@ -3,10 +3,14 @@
 import argparse
 import importlib.util
 import os
+import re
 
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.cli import options
+
+_LIBRARIES = ("starlette", "uvicorn", "prometheus_client")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
 
 
+def _api_key(flag: str | None) -> str | None:
+    """Without the white space and byte-order mark that come with a key from a file."""
+    source, given = ("QCANDLE_API_KEY", os.environ.get("QCANDLE_API_KEY")) if flag is None else ("--api-key", flag)
+    if flag is None and not given:
+        if given is not None:
+            log.warning("QCANDLE_API_KEY is set but empty, so requests need no key.")
+        return None
+    if not (key := (given or "").strip("\ufeff \t\r\n")):
+        raise QcandleError(f"{source} is empty, which would protect nothing. Give a key, or leave it out.")
+    if re.search("[\r\n]", key):
+        raise QcandleError(f"{source} has several lines, which no client can send. Give one key.")
+    return key
+
+
 def run(args: argparse.Namespace) -> None:
-    if not all(importlib.util.find_spec(name) for name in ("starlette", "uvicorn")):
-        raise QcandleError("The server needs starlette and uvicorn. Install them with: pip install 'qcandle[server]'")
+    if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
+        raise QcandleError(f"The server needs {' and '.join(missing)}. Run: pip install 'qcandle[server]'")
     from qcandle.server import hosting
     from qcandle.server.app import Access
 
     changes, queue = options.setting_changes(args), checked_number("--queue", args.queue, int, 0)
-    if args.api_key == "":
-        raise QcandleError("--api-key is empty, which would protect nothing. Give a key, or leave the flag out.")
-    access = Access(args.api_key or os.environ.get("QCANDLE_API_KEY"), [url.rstrip("/") for url in args.allow_origin])
+    access = Access(_api_key(args.api_key), [url.rstrip("/") for url in args.allow_origin])
     with hosting.listen(args.host, args.port) as listener, options.load_model(args, args.model) as model:
         generator = model.generator
         hosting.serve(listener, generator, model.name, generator.defaults.updated(changes), access, queue)

@@ -1,30 +1,33 @@
 """The routes, and the checks that come before them."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qcandle.base.errors import QcandleError
 from qcandle.server.errors import error_response
-from qcandle.server.metrics import Metrics
+from qcandle.server.metrics import MEDIA_TYPE, Metrics
 from qcandle.server.reply import Reply
-from qcandle.server.requests import read_order
+from qcandle.server.requests import parse_request
 from qcandle.server.worker import Worker
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.settings import SamplingSettings
 
 BODY_LIMIT = 4 << 20
+LARGE_BODY = 1 << 16
+"""Larger ones are parsed two at a time, which bounds their memory. Smaller ones never wait for them."""
 
 
 @dataclass
@@ -39,6 +42,7 @@ class App:
     ) -> None:
         self._generator, self._name, self._defaults = generator, name, defaults
         self._worker, self._access, self._metrics, self._created = worker, access, Metrics(), int(time.time())
+        self._small_parsers, self._large_parsers = ThreadPoolExecutor(worker.capacity), ThreadPoolExecutor(2)
         self._routes = Starlette(
             routes=[
                 Route("/v1/chat/completions", self._complete, methods=["POST"]),
@@ -47,7 +51,7 @@ class App:
                 Route("/health", self._health),
                 Route("/metrics", self._report),
             ],
-            exception_handlers={HTTPException: _refuse, QcandleError: _refuse, Exception: _refuse},
+            exception_handlers=dict.fromkeys((HTTPException, QcandleError, MemoryError, Exception), _refuse),
         )
         self._shared: ASGIApp = CORSMiddleware(
             self._authenticate, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
@@ -56,7 +60,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._metrics.responses[message["status"]] += 1
+                self._metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         # CORS alone would let any page start work here, and only hide the answer from it.
@@ -69,7 +73,8 @@ class App:
         app: ASGIApp = self._routes
         if self._access.api_key and scope["path"] != "/health":
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.encode("latin-1"), self._access.api_key.encode())
+            expected = self._access.api_key.encode(errors="surrogateescape")
+            right = secrets.compare_digest(key.lstrip(" ").encode("latin-1"), expected)
             if not right or scheme.lower() != "bearer":
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
@@ -77,18 +82,23 @@ class App:
 
     async def _complete(self, request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
-        order = await run_in_threadpool(read_order, await _body(request), chat, self._generator, self._defaults)
-        return Reply(order, self._name, self._worker, self._metrics)
+        body = await _body(request)
+        with self._worker.reservation():
+            parsers = self._large_parsers if len(body) > LARGE_BODY else self._small_parsers
+            parsing = parsers.submit(parse_request, body, chat, self._generator, self._defaults)
+            parsed = await asyncio.wrap_future(parsing)
+        return Reply(parsed, self._name, self._worker, self._metrics)
 
     async def _models(self, request: Request) -> Response:
         model = {"id": self._name, "object": "model", "created": self._created, "owned_by": "qcandle"}
         return JSONResponse({"object": "list", "data": [model | {"max_model_len": self._generator.engine.context}]})
 
     async def _health(self, request: Request) -> Response:
+        self._worker.check_health()
         return JSONResponse({"status": "ok"})
 
     async def _report(self, request: Request) -> Response:
-        return PlainTextResponse(self._metrics.render(*self._worker.load()), media_type="text/plain; version=0.0.4")
+        return Response(self._metrics.render(*self._worker.load()), media_type=MEDIA_TYPE)
 
 
 async def _body(request: Request) -> bytes:

@@ -1,5 +1,6 @@
 """A job's output as one of OpenAI's choices, in pieces or whole."""
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -12,9 +13,13 @@ from qcandle.text.tokenizer import Tokenizer
 
 class Choice(ABC):
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
-        self.job, self._tokenizer = job, tokenizer
-        self.closed = False
+        self.job, self.closed = job, False
         self._reported = 0  # log-probabilities
+        self._bytes = functools.cache(lambda token: tokenizer.token_bytes(token, special=True))
+
+    @property
+    def unread_logprobs(self) -> int:
+        return len(self.job.logprobs) - self._reported
 
     def read(self, stream: bool) -> dict[str, Any] | None:
         """What is new since the last call, if anything. Read once, after the job is done, it is the whole choice."""
@@ -34,7 +39,7 @@ class Choice(ABC):
     def _logprobs(self, entries: list[Logprob]) -> dict[str, Any]: ...
 
     def _spelling(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token, special=True).decode(errors="backslashreplace")
+        return self._bytes(token).decode(errors="backslashreplace")
 
 
 class TextChoice(Choice):
@@ -81,8 +86,7 @@ class ChatChoice(Choice):
 
     def _logprobs(self, entries: list[Logprob]) -> dict[str, Any]:
         def describe(token: int, logprob: float) -> dict[str, Any]:
-            content = list(self._tokenizer.token_bytes(token, special=True))
-            return {"token": self._spelling(token), "logprob": logprob, "bytes": content}
+            return {"token": self._spelling(token), "logprob": logprob, "bytes": tuple(self._bytes(token))}
 
         return {
             "content": [

@@ -5,15 +5,21 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from qcandle.base.errors import ContextError, NonFiniteError, QcandleError, SettingError
+from qcandle.base.errors import ContextError, NonFiniteError, OutOfMemoryError, QcandleError, SettingError
 from qcandle.base.report import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_CODES = {ContextError: "context_length_exceeded", OutOfMemoryError: "out_of_memory"}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body."""
-    if isinstance(error, HTTPException):
+    if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
+        error = OutOfMemoryError("Send a shorter one, or try again when fewer are running.")
+    if isinstance(error, OutOfMemoryError):
+        status, message = 503, f"The server has too little memory for this request. {error}"
+        log.warning("%s", message)
+    elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, QcandleError):
         status, message = 500 if isinstance(error, NonFiniteError) else 400, str(error)
@@ -24,7 +30,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         "message": message,
         "type": _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error"),
         "param": error.name if isinstance(error, SettingError) else None,
-        "code": "context_length_exceeded" if isinstance(error, ContextError) else None,
+        "code": next((code for kind, code in _CODES.items() if isinstance(error, kind)), None),
     }
     return status, {"error": details}
 

@@ -10,6 +10,7 @@ import uvicorn
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.server.app import Access, App
+from qcandle.server.connection import Connection
 from qcandle.server.worker import Worker
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.settings import SamplingSettings
@@ -50,7 +51,9 @@ def serve(
 
     app = App(generator, name, defaults, worker, access)
     server = Server(
-        uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=GRACE + 2)
+        uvicorn.Config(
+            app, http=Connection, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=GRACE + 2
+        )
     )
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
         signal.signal(number, server.handle_exit)

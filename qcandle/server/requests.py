@@ -6,6 +6,7 @@ from typing import Any
 
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import SettingError
+from qcandle.server import lengths
 from qcandle.server.choices import ChatChoice, Choice, TextChoice
 from qcandle.server.tools import CallFormat, CallParser
 from qcandle.tasks.generation.generator import Generator
@@ -33,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass
-class Order:
+class ParsedRequest:
     """What one request asks for."""
 
     chat: bool
@@ -47,7 +48,7 @@ class Order:
         return [choice.job for choice in self.choices]
 
 
-def read_order(content: bytes, chat: bool, generator: Generator, defaults: SamplingSettings) -> Order:
+def parse_request(content: bytes, chat: bool, generator: Generator, defaults: SamplingSettings) -> ParsedRequest:
     try:
         body = json.loads(content)
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # finds NaN and halves of surrogate pairs
@@ -60,12 +61,12 @@ def read_order(content: bytes, chat: bool, generator: Generator, defaults: Sampl
             raise SettingError(name, "is not supported by this server. Leave it out.")
     stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
     copies = 1 if body.get("n") is None else checked_number("n", body["n"], int, 1, MOST_CHOICES)
-    order = Order(chat, _field(body, "stream", bool, False), stream_usage, copies)
+    request = ParsedRequest(chat, _field(body, "stream", bool, False), stream_usage, copies)
     settings = _settings(body, chat, defaults)
     seeds = [None if settings.seed is None else settings.seed + copy for copy in range(copies)]
     make = _chat_choices if chat else _text_choices
-    order.choices = make(body, generator, [replace(settings, seed=seed) for seed in seeds])
-    return order
+    request.choices = make(body, generator, [replace(settings, seed=seed) for seed in seeds])
+    return request
 
 
 def _field(body: Body, name: str, kind: type, default: Any = None) -> Any:
@@ -119,6 +120,7 @@ def _text_choices(body: Body, generator: Generator, copies: list[SamplingSetting
         raise SettingError("prompt", f"and n ask for {len(prompts) * len(copies)} choices; {MOST_CHOICES} is the most.")
     choices: list[Choice] = []
     for prompt in prompts:
+        lengths.check_prompt(prompt, generator)
         ids = generator.encode(prompt)
         start = "" if not echo else prompt if isinstance(prompt, str) else generator.tokenizer.decode(ids)
         choices += [TextChoice(generator.job_from_ids(ids, each), generator.tokenizer, start) for each in copies]
@@ -128,7 +130,8 @@ def _text_choices(body: Body, generator: Generator, copies: list[SamplingSetting
 def _chat_choices(body: Body, generator: Generator, copies: list[SamplingSettings]) -> list[Choice]:
     messages, template, tokenizer = _messages(body), generator.template, generator.tokenizer
     tools, functions, forced = _tools(body)
-    if tools and template.render(messages, tools) == template.render(messages):
+    text = lengths.checked_render(messages, tools, generator)
+    if tools and text == template.render(messages):
         raise SettingError("tools", "cannot be used: this model's chat template has no place for them.")
     if functions and not forced and copies[0].json_schema is not None:
         raise SettingError("response_format", "leaves no way to call tools. Set tool_choice to none or required.")

@@ -1,11 +1,17 @@
 """The thread that runs the scheduler's steps, and the queue in front of it."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 
+from qcandle.base.report import log
 from qcandle.tasks.generation.job import Job
 from qcandle.tasks.generation.scheduler import Scheduler
+
+_STOPPING = "The server is shutting down. Try again once it is back."
+_BROKEN = "The server can no longer run the model. Its log has the cause. Restart it."
 
 
 class Worker:
@@ -13,8 +19,12 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, queue_length: int) -> None:
         self._scheduler, self._queue_length = scheduler, queue_length
+        self.capacity = scheduler.slots + queue_length
         self._jobs: list[Job] = []
-        self._wake, self._stopping = threading.Event(), False
+        self._reserved = 0  # places of the requests that are being parsed
+        self._ended: str | None = None  # why no job will run any more
+        self._stuck = False  # steps fail even with no job left to run
+        self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="qcandle-scheduler", daemon=True)
         self._thread.start()
 
@@ -22,42 +32,80 @@ class Worker:
         """How many jobs run, and how many wait."""
         self._jobs = [job for job in self._jobs if not job.done]
         running = sum(not job.done for job in self._scheduler.running)
-        return running, max(0, len(self._jobs) - running)
+        return running, max(0, len(self._jobs) - running) + self._reserved
+
+    def check_health(self) -> None:
+        if self._ended or self._stuck:
+            raise HTTPException(503, self._ended or _BROKEN)
+
+    def _check_room(self, jobs: int) -> None:
+        if self._ended:
+            raise HTTPException(503, self._ended)
+        if (held := sum(self.load())) and held + jobs > self.capacity:
+            limits = f"{self._scheduler.slots} sequences run and {self._queue_length} may wait"
+            raise HTTPException(429, f"The server is full: {limits}. Try again shortly.", {"Retry-After": "1"})
+
+    @contextlib.contextmanager
+    def reservation(self) -> Iterator[None]:
+        """A place in the queue for a request that has no jobs yet."""
+        self._check_room(1)
+        self._reserved += 1
+        try:
+            yield
+        finally:
+            self._reserved -= 1
 
     def submit(self, jobs: list[Job]) -> None:
-        if self._stopping:
-            raise _shutting_down()
-        held, slots = sum(self.load()), self._scheduler.slots
-        if held and held + len(jobs) > slots + self._queue_length:
-            limits = f"{slots} sequences run and {self._queue_length} may wait"
-            raise HTTPException(429, f"The server is full: {limits}. Try again shortly.", {"Retry-After": "1"})
+        self._check_room(len(jobs))
         self._jobs += jobs
         for job in jobs:
             self._scheduler.submit(job)
         self._wake.set()
+        if self._ended:  # the thread died just now
+            self._end(self._ended)
 
     def stop(self) -> None:
         """Fails every job that has not finished."""
-        self._stopping = True
-        for job in self._jobs:
-            job.fail(_shutting_down())
-        self._wake.set()
+        self._end(_STOPPING)
 
     def join(self) -> None:
         self._thread.join()
 
+    def _end(self, reason: str) -> None:
+        self._ended = self._ended or reason
+        self._fail_all(HTTPException(503, self._ended))
+        self._wake.set()
+
+    def _fail_all(self, error: Exception) -> int:
+        unfinished = [job for job in self._jobs if not job.done]
+        for job in unfinished:
+            job.fail(error)
+        return len(unfinished)
+
     def _work(self) -> None:
-        scheduler = self._scheduler
-        while not self._stopping:
-            self._wake.wait()
-            self._wake.clear()
+        try:
+            while not self._ended:
+                self._wake.wait()
+                self._wake.clear()
+                self._drain()
+        finally:
+            self._end(_BROKEN)
+
+    def _drain(self) -> None:
+        """Runs steps until no job is left. The scheduler fails a job for its own errors; any other fails them all."""
+        scheduler, retried = self._scheduler, False
+        while True:
             try:
                 scheduler.run_until(lambda: not (scheduler.running or scheduler.waiting))
-            except Exception as error:  # such as MemoryError: those who wait hear of it, and the thread lives on
-                for job in self._jobs:
-                    job.fail(error)
-                self._wake.set()
-
-
-def _shutting_down() -> HTTPException:
-    return HTTPException(503, "The server is shutting down. Try again once it is back.")
+            except (SystemExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # a panic in a Rust library is no `Exception`
+                failed = self._fail_all(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+                if retried and not failed:
+                    log.error("The scheduler fails even with no request to run.", exc_info=error)
+                    self._stuck = True
+                    return
+                retried = True
+            else:
+                self._stuck = False
+                return

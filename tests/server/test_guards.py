@@ -5,6 +5,7 @@ import socket
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from qcandle.cli import main
 from qcandle.server.app import BODY_LIMIT, Access
@@ -37,6 +38,49 @@ def test_an_api_key_guards_all_but_health(path):
             server.client("wrong").models.list()
         assert [server.fetch(route)[0] for route in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
         assert server.fetch("/v1/models", headers={"Authorization": "Bearer é"})[0] == 401
+
+
+def test_a_key_from_a_file_works_without_its_line_end(path, monkeypatch):
+    monkeypatch.setenv("QCANDLE_API_KEY", "\ufeffsecret\r\n")
+    with serving(path) as server:
+        keys = ("Bearer secret", "bearer  secret", "Bearer secre", "Bearer ", "secret")
+        statuses = [server.fetch("/v1/models", headers={"Authorization": key})[0] for key in keys]
+    assert statuses == [200, 200, 401, 401, 401]
+
+
+def test_an_empty_key_variable_is_warned_of(path, monkeypatch):
+    monkeypatch.setenv("QCANDLE_API_KEY", "")
+    with serving(path) as server:
+        assert server.fetch("/v1/models")[0] == 200
+    assert "QCANDLE_API_KEY is set but empty" in "".join(server.log)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "message"),
+    [
+        ("key", ["--api-key", ""], "--api-key is empty"),
+        ("\n", [], "QCANDLE_API_KEY is empty"),
+        ("one\ntwo", [], "QCANDLE_API_KEY has several lines"),
+    ],
+)
+def test_a_key_that_nobody_could_send_is_refused(monkeypatch, capsys, variable, flags, message):
+    monkeypatch.setenv("QCANDLE_API_KEY", variable)
+    assert main(["serve", "absent.gguf", "--port", "0", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_metrics_count_in_prometheus_format(server):
+    def read():
+        families = text_string_to_metric_families(server.fetch("/metrics")[1])
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+    before = read()
+    server.fetch("/v1/completions", {"prompt": "hello", "max_tokens": 3})
+    server.fetch("/absent")
+    after = read()
+    keys = [("qcandle_prompt_tokens_total",), ("qcandle_generated_tokens_total",), ("qcandle_responses_total", "404")]
+    assert [after[key] - before.get(key, 0) for key in keys] == [5, 3, 1]
+    assert not any(name.endswith("_created") for name, *_ in after)
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
-    command = [sys.executable, "-m", "qcandle", "serve", str(model), "--port", "0", *map(str, flags)]
+def serving(model, *flags, patch=None):
+    """`patch` is Python that runs in the server's process first."""
+    program = (
+        ["-c", f"{patch}\nimport runpy\nrunpy.run_module('qcandle', run_name='__main__')"]
+        if patch
+        else ["-m", "qcandle"]
+    )
+    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process)
