@@ -13,7 +13,7 @@ from qcandle.base import atomic
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.base.text_files import json_value, read_text
-from qcandle.cli import streams
+from qcandle.cli import keyboard, streams
 from qcandle.cli.options import SAMPLING
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.result import Completion
@@ -66,6 +66,7 @@ class Session:
     def _settings(self) -> SamplingSettings:
         return self._generator.defaults.updated(self._changes)
 
+    @keyboard.echo_off()
     def _answer(self, messages: Messages, settings: SamplingSettings) -> Completion:
         """An error leaves the conversation as it was. After Ctrl-C it has as much of the answer as there is."""
         job, answer = self._generator.chat_job(messages, settings), []

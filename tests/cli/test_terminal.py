@@ -120,7 +120,7 @@ def test_mistakes_lose_nothing(chat, tmp_path):
         ("/what", "no command /what"),
         ("/set temperature hot", "temperature must be"),
         ("/set colour red", "one of"),
-        (f"/load {notes}", "not a conversation"),
+        (f"/load {notes}", "not valid JSON"),
         (f"/load {tmp_path}/absent", "Cannot read"),
         (f"/save {notes}", "not a saved conversation"),
         (f"/save {tmp_path}/absent/chat.json", "Cannot write"),
@@ -156,6 +156,30 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tmp_path):
         first, partial, *rest = chat.messages()
     assert (first, rest) == (user("Go"), [user("Again"), {"role": "assistant", "content": "tick "}])
     assert partial["content"].startswith("tick tock tick ")
+
+
+@pytest.mark.parametrize("markdown", [True, False])
+def test_typing_during_an_answer_waits_for_the_next_prompt(tmp_path, markdown):
+    (schema := tmp_path / "schema.json").write_text('{"type": "string"}')
+    flags = [] if markdown else ["--json-schema", str(schema)]
+    with terminal(scripted_model(tmp_path / "loop.gguf", ["tick ", "tock "], True, 10**6), "-n1500", *flags) as chat:
+        chat.child.send("Go\r")
+        chat.child.expect_exact("tock tick")
+        assert "Zebra" not in chat.type("\rZebra\r")
+        chat.type("")  # the empty line
+        chat.type("")  # the second answer
+        assert chat.messages()[::2] == [user("Go"), user("Zebra")]
+
+
+def test_the_terminal_echoes_again_after_an_interrupted_answer(tmp_path):
+    path = scripted_model(tmp_path / "loop.gguf", ["tick ", "tock "], True, 10**6)
+    script = 'trap : INT; "$0" -m qcandle chat "$1" -t 1 -p Go; echo "Status $?"; read line'
+    with pexpect.spawn("sh", ["-c", script, sys.executable, str(path)], env=os.environ | {"TERM": "xterm"}) as child:
+        child.expect_exact("tock tick")
+        assert not child.getecho()
+        child.sendintr()
+        child.expect_exact("Status 130")
+        assert child.getecho()
 
 
 def test_blocks_are_finished_only_once_nothing_can_change_them():
