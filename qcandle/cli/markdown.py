@@ -1,6 +1,6 @@
-"""Shows a reply on a terminal as it is written.
+"""Shows a reply on a terminal as it is generated.
 
-Finished blocks are printed once and scroll away. Only the block that is being written is drawn again.
+Finished blocks are printed once and scroll away. Only the last block is drawn again.
 """
 
 import re

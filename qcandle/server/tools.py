@@ -16,7 +16,7 @@ _FILLER = re.compile("(?:" + "|".join([r"[\s;,]", *map(re.escape, (*_OPENERS, "<
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a model writes a call around its JSON object. Its chat template tells which way it was taught."""
+    """How a model writes a call around its JSON object. Its chat template tells which format it was trained on."""
 
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
