@@ -121,7 +121,7 @@ def test_mistakes_lose_nothing(chat, tmp_path):
         ("/set temperature hot", "temperature must be"),
         ("/set colour red", "one of"),
         (f"/load {notes}", "not valid JSON"),
-        (f"/load {tmp_path}/absent", "Cannot read"),
+        (f"/load {tmp_path}/absent", "does not exist"),
         (f"/save {notes}", "not a saved conversation"),
         (f"/save {tmp_path}/absent/chat.json", "Cannot write"),
         (f"\x1b[200~{'x' * 1000}\x1b[201~", "1019 tokens but the context holds 1000"),
