@@ -10,7 +10,7 @@ from typing import Any
 from qcandle.base.errors import ContextError, QcandleError
 from qcandle.tasks.generation.generator import Generator
 
-_FIRST_CHARACTERS, _FIRST_MESSAGES = 1 << 15, 256
+_FIRST_CHARACTERS, _FIRST_MESSAGES = 1 << 16, 256
 
 
 class _FarTooLongError(ContextError):
@@ -24,7 +24,7 @@ def check_prompt(prompt: object, generator: Generator) -> None:
     if isinstance(prompt, list) and len(prompt) > context:
         raise ContextError(len(prompt), context)
     size = max(_FIRST_CHARACTERS, 2 * context + 1)
-    while isinstance(prompt, str) and 2 * size < len(prompt):
+    while isinstance(prompt, str) and size < len(prompt):
         if (tokens := len(generator.tokenizer.encode(prompt[:size]))) > 2 * context:
             raise _FarTooLongError(tokens, context)
         size *= 2

@@ -69,7 +69,7 @@ def test_a_huge_prompt_is_refused_from_its_beginning(path, monkeypatch, kind):
     error, seen = parse(path, HUGE[kind](), monkeypatch)
     assert isinstance(error, ContextError)
     assert f"{'at least ' * (kind != 'ids')}{error.tokens} tokens but the context holds 2000" in str(error)
-    assert seen.characters <= 1 << 15
+    assert seen.characters <= 1 << 16
     assert seen.messages <= 4096
 
 
