@@ -163,7 +163,7 @@ def test_allocation_takes_the_best_gain_that_fits():
         ({"calibrate": True, "threads": 0}, "threads must be .* not 0"),
         ({"calibrate": True, "quant": "F16"}, "nothing to calibrate"),
         ({"seed": 1}, "Add --calibrate"),
-        ({"calibration_text": "absent.txt"}, "Cannot read absent.txt"),
+        ({"calibration_text": "absent.txt"}, "absent.txt does not exist"),
         ({"calibration_text": os.devnull}, "has 1 tokens, but a chunk takes 128"),
         ({"calibration_text": 5}, "not a path"),
     ],
