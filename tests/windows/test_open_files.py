@@ -1,5 +1,6 @@
 """Files that another process has mapped or is writing. Windows lets nobody replace or remove them; POSIX does."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -91,7 +92,9 @@ def test_closing_a_model_frees_its_file(copy, device):
     assert not is_held(copy)
 
 
-def test_converting_frees_its_source_and_its_output(checkpoint, tmp_path):
+def test_converting_frees_its_source_and_its_output(checkpoint, tmp_path, request):
+    gc.disable()  # a reference cycle would hold them until some later collection
+    request.addfinalizer(gc.enable)
     for quant in ("F16", "Q8_0"):
         output = qcandle.convert(checkpoint, tmp_path / "out.gguf", quant, tokenizer=stored.MODEL, overwrite=True)
         assert qcandle.load_tokenizer(output).encode("Hello")

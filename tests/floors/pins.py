@@ -1,0 +1,12 @@
+"""Prints each dependency of the package and its server, pinned to the oldest version that pyproject.toml allows."""
+
+import re
+import tomllib
+from pathlib import Path
+
+if __name__ == "__main__":
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    for requirement in project["dependencies"] + project["optional-dependencies"]["server"]:
+        if not re.match(r"[^;]*[>=]=", requirement):
+            raise SystemExit(f"pyproject.toml gives {requirement} no floor. Add one with >=.")
+        print(requirement.replace(">=", "==", 1) if re.match(r"[^;]*>=", requirement) else requirement)
