@@ -8,14 +8,14 @@ _WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".joi
 
 
 class AddedTokens:
-    """Looks tokens up by their first two characters: one pattern for Gemma's thousands would be slow to compile."""
+    """Looks tokens up by their first three characters: one pattern for Gemma's thousands would be slow to compile."""
 
     def __init__(self, ids: dict[str, int], lstrip: Collection[int] = (), rstrip: Collection[int] = ()) -> None:
         self._ids, self._lstrip, self._rstrip = ids, lstrip, rstrip
         lengths: dict[str, set[int]] = {}
         for token in ids:
-            lengths.setdefault(token[:2], set()).add(len(token))
-        self._lengths = {start: sorted({*found, 1}, reverse=True) for start, found in lengths.items()}
+            lengths.setdefault(token[:3], set()).add(len(token))
+        self._lengths = {start: sorted({*found, 1, 2}, reverse=True) for start, found in lengths.items()}
         self._starts = re.compile("|".join(map(re.escape, sorted(lengths, key=len, reverse=True))) or "(?!)")
 
     def find(self, text: str, position: int = 0) -> tuple[int, str] | None:

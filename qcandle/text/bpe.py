@@ -64,7 +64,7 @@ class Bpe:
         model: Spec = {"type": "BPE", "vocab": vocab, "merges": merges_without(hidden, merges)}
         steps = list(vocabulary.pre.steps)
         if vocabulary.byte_level:
-            model["ignore_merges"] = vocabulary.pre.ignore_merges
+            model["ignore_merges"] = vocabulary.ignore_merges
         else:
             model["byte_fallback"] = "<0x80>" in vocab
             if vocabulary.unknown_id is not None:

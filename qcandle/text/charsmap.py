@@ -5,7 +5,7 @@ The layout is a 32-bit size, a double-array trie of that size over UTF-8 bytes, 
 
 import numpy as np
 
-from qcandle.text.vocabulary import damaged
+from qcandle.text.keys import damaged
 
 
 class Charsmap:

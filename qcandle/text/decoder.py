@@ -5,7 +5,7 @@ import operator
 import re
 
 from qcandle.base.errors import QcandleError
-from qcandle.text import alphabet
+from qcandle.text import alphabet, rwkv
 from qcandle.text.vocabulary import Algorithm, SpacePrefix, TokenType, Vocabulary
 
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -22,6 +22,8 @@ def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
         return b""
     if kind == TokenType.NORMAL and vocabulary.byte_level:
         return alphabet.unspell(token)
+    if kind == TokenType.NORMAL and vocabulary.algorithm == Algorithm.RWKV:
+        return rwkv.unescape(token)
     if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
         return bytes.fromhex(token[3:5])
     if kind not in _CONTROL and not vocabulary.byte_level:

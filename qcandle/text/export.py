@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,15 +14,30 @@ from qcandle.base.text_files import read_text
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
 from qcandle.text.alphabet import SPACE
+from qcandle.text.conventions import END_NAMES
+from qcandle.text.keys import GGML, OURS
+from qcandle.text.rwkv import escape
+from qcandle.text.rwkv_vocab import read_rwkv_vocab
 from qcandle.text.source import Source, Token, token_text
-from qcandle.text.template_files import checkpoint_templates
+from qcandle.text.template_files import KEY, built_in, checkpoint_templates
 from qcandle.text.tokenizer_json import read_spec, spec_of_parts, spec_of_word_list, with_bert_options
 from qcandle.text.tokenizer_model import read_model
-from qcandle.text.vocabulary import END_NAMES, GGML, OURS, Algorithm, TokenType
+from qcandle.text.vocabulary import Algorithm, TokenType
 from qcandle.text.wordpiece import gguf_spelling
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")  # the first one present is read
+# The first one present is read.
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "rwkv_vocab_v20230424.txt", "vocab.txt")
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # GGUF's names to transformers'
+# llama.cpp reads Gemma 4's reasoning and tool calls from the text, so it needs these to be ordinary text.
+_GEMMA_4_TEXT = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
 MAX_TOKENS = 1 << 22
 
 
@@ -36,9 +50,13 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
     source = _read(file, config)
     algorithm = Algorithm(source.metadata[GGML + "model"])
     with _reading(folder / "tokenizer_config.json"):
-        _add_configured_tokens(source, folder, config, replace=file.suffix not in (".json", ".txt"))
-        tokens = _rows(source, rows, file)
-        roles = _role_keys(source, tokens, folder, config, bos_by_default=file.suffix not in (".json", ".txt"))
+        if algorithm == Algorithm.RWKV:
+            roles = _rwkv_keys(source, folder, config)
+            tokens = _rows(source, rows, file)
+        else:
+            _add_configured_tokens(source, folder, config, replace=file.suffix not in (".json", ".txt"))
+            tokens = _rows(source, rows, file)
+            roles = _role_keys(source, tokens, file, config)
         if algorithm == Algorithm.WORDPIECE:
             roles |= _bert_keys(roles, tokens, folder, config)
 
@@ -46,7 +64,7 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
     sentencepiece = algorithm == Algorithm.SENTENCEPIECE
     spelled = [_gguf_spelling(token, source, algorithm) for token in tokens]
     metadata[GGML + "tokens"] = _distinct(spelled)
-    metadata[GGML + "token_type"] = np.array([token.type for token in tokens], np.int32)
+    metadata[GGML + "token_type"] = np.array(list(map(_gguf_type, tokens)), np.int32)
     if sentencepiece:
         metadata[GGML + "scores"] = np.array([token.score for token in tokens], np.float32)
     marked = {
@@ -85,7 +103,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"missing or unknown entry {error}" if isinstance(error, KeyError) else error
         raise QcandleError(f"{path} is not a valid tokenizer file ({cause}). Download it again.") from None
 
@@ -96,6 +114,8 @@ def _read(file: Path, config: dict) -> Source:
             return read_spec(spec_of_parts(read_json(file), read_text(file.with_name("merges.txt")), config), file)
         if file.suffix == ".json":
             return read_spec(with_bert_options(read_json(file), config), file)
+        if file.name.startswith("rwkv_vocab"):
+            return read_rwkv_vocab(read_text(file))
         if file.name == "vocab.txt":
             return read_spec(spec_of_word_list(read_text(file), config, file), file)
         data = file.read_bytes()
@@ -106,11 +126,14 @@ def _read(file: Path, config: dict) -> Source:
         return read_model(data, file)
 
 
-def _add_configured_tokens(source: Source, folder: Path, config: dict, replace: bool) -> None:
-    """tokenizer.json has the last word on its own ids, whereas fine-tunes rename the spare ones of tokenizer.model."""
+def _configured_tokens(folder: Path, config: dict) -> dict[int, dict]:
     entries = {id: {"content": text} for text, id in _optional(folder / "added_tokens.json").items()}
-    entries |= {int(id): entry for id, entry in config.get("added_tokens_decoder", {}).items()}
-    for id, entry in entries.items():
+    return entries | {int(id): entry for id, entry in config.get("added_tokens_decoder", {}).items()}
+
+
+def _add_configured_tokens(source: Source, folder: Path, config: dict, replace: bool) -> None:
+    """tokenizer.json decides for its own ids, whereas fine-tunes rename the spare ones of tokenizer.model."""
+    for id, entry in _configured_tokens(folder, config).items():
         if replace or id not in source.tokens:
             source.add(id, entry)
     listed = [config.get(f"{name}_token") for name in _ROLES.values()] + [*config.get("additional_special_tokens", [])]
@@ -142,16 +165,20 @@ def _gguf_spelling(token: Token, source: Source, algorithm: Algorithm) -> str:
     return token.text
 
 
+def _gguf_type(token: Token) -> TokenType:
+    return TokenType.USER_DEFINED if token.type == TokenType.CONTROL and token.text in _GEMMA_4_TEXT else token.type
+
+
 def _distinct(texts: list[str]) -> list[str]:
     """llama.cpp aborts on a repeated token, so all but the last get a number."""
     last = {text: id for id, text in enumerate(texts)}
     return [text if last[text] == id else f"{text}[{id}]" for id, text in enumerate(texts)]
 
 
-def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, bos_by_default: bool) -> Metadata:
+def _role_keys(source: Source, tokens: list[Token], file: Path, config: dict) -> Metadata:
     """BOS, the end tokens and their like. A checkpoint names them in up to five files."""
-    model = _optional(folder / "config.json")
-    configs = [_optional(folder / "generation_config.json"), model, model.get("text_config") or {}]
+    model = _optional(file.with_name("config.json"))
+    configs = [_optional(file.with_name("generation_config.json")), model, model.get("text_config") or {}]
     by_text = {token.text: id for id, token in enumerate(tokens)}
     found: dict[str, list[int]] = {}
     for role, name in _ROLES.items():
@@ -168,9 +195,14 @@ def _role_keys(source: Source, tokens: list[Token], folder: Path, config: dict, 
         found[role] = [id for id in dict.fromkeys(candidates) if id is not None and 0 <= id < len(tokens)]
 
     keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(ids[0]) for role, ids in found.items() if ids}
-    for role, default in (("bos", bos_by_default), ("eos", False)):
-        configured = str(config.get(f"add_{role}_token", default)).lower() in ("true", "1")
-        keys[f"{GGML}add_{role}_token"] = bool(found[role] and (source.adds.get(role) or configured))
+    configured = {"bos": config.get("add_bos_token", file.suffix not in (".json", ".txt"))}
+    if file.suffix != ".json" or file.name == "vocab.json":  # beside a tokenizer.json it is left over from training
+        configured["eos"] = config.get("add_eos_token")
+    for role in ("bos", "eos"):
+        added = source.adds.get(role) or str(configured.get(role)).lower() in ("true", "1")
+        keys[f"{GGML}add_{role}_token"] = bool(found[role] and added)
+    if suppressed := [id for id in _ids(configs[0], "suppress_tokens") if 0 <= id < len(tokens)]:
+        keys[GGML + "suppress_tokens"] = np.array(suppressed, np.int32)
     if found["eos"]:
         keys[OURS + "end_token_ids"] = np.array(found["eos"], np.int32)
     # llama.cpp stops on the names that it knows, and has two keys for more.
@@ -193,6 +225,16 @@ def _bert_keys(roles: Metadata, tokens: list[Token], folder: Path, config: dict)
         if (id := ids.get(token_text(config.get(f"{name}_token")) or usual)) is not None:
             keys[f"{GGML}{role}_token_id"] = np.uint32(id)
     return keys
+
+
+def _rwkv_keys(source: Source, folder: Path, config: dict) -> Metadata:
+    """Id 0 starts and ends a document, and a blank line ends a turn. The model knows no other added token."""
+    if entry := _configured_tokens(folder, config).get(0):
+        source.add(0, entry | {"special": True})
+    keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(0) for role in ("bos", "eos")}
+    if (id := {token.text: id for id, token in source.tokens.items()}.get(escape(b"\n\n"))) is not None:
+        keys[GGML + "eot_token_id"] = np.uint32(id)
+    return keys | {GGML + "add_bos_token": False, KEY: built_in("rwkv-world")}
 
 
 def _ids(config: dict, key: str) -> list[int]:

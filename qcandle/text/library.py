@@ -7,10 +7,40 @@ from typing import Any
 
 from qcandle.base.errors import QcandleError
 from qcandle.text import pretokenizers
-from qcandle.text.vocabulary import EMBEDDED, Vocabulary, damaged
+from qcandle.text.keys import EMBEDDED, damaged
+from qcandle.text.vocabulary import Vocabulary
 
 Spec = dict[str, Any]  # the content of a tokenizer.json
 Encode = Callable[[str], list[int]]
+
+
+def _byte_level_last(spec: Spec) -> Spec:
+    """The same tokenizer without the digit rules that follow ByteLevel in Falcon's, which 1.0 cannot run."""
+    steps, model = pretokenizers.flatten(spec.get("pre_tokenizer")), spec["model"]
+    index = next((index for index, step in enumerate(steps) if step["type"] == "ByteLevel"), len(steps))
+    if not steps[index + 1 :] or "merges" not in model or model.get("ignore_merges"):
+        return spec
+    before, byte_level, after = steps[:index], steps[index], steps[index + 1 :]
+    splits = [step for step in after if step["type"] != "Digits"]
+    if splits:  # bytes spell ASCII digits as themselves, so these can go first
+        if byte_level.get("add_prefix_space", True) or not all(map(_splits_ascii_digits, splits)):
+            return spec
+        before += [pretokenizers.split(pretokenizers.GPT2_PATTERN)] if byte_level.get("use_regex", True) else []
+        before, byte_level = before + splits, byte_level | {"use_regex": False}
+    # Digits also takes the letters ² and ½ for digits, which spell parts of characters. So in place of cutting the
+    # text, drop the merges that would cross its cuts.
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    for step in after:
+        if step["type"] == "Digits":
+            allowed = (0,) if step.get("individual_digits") else (0, 2)
+            merges = [pair for pair in merges if pair[0][-1:].isnumeric() + pair[1][:1].isnumeric() in allowed]
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": [*before, byte_level]}
+    return spec | {"pre_tokenizer": pre_tokenizer, "model": model | {"merges": merges}}
+
+
+def _splits_ascii_digits(step: pretokenizers.Step) -> bool:
+    pattern = step.get("pattern", {}).get("Regex", "")
+    return step == pretokenizers.split(pattern) and re.fullmatch(r"(\[0-9\](\+|\{[\d,]+\})?)+", pattern) is not None
 
 
 def compile_spec(spec: Spec) -> Encode:
@@ -18,7 +48,7 @@ def compile_spec(spec: Spec) -> Encode:
     import tokenizers
 
     try:
-        built: Any = tokenizers.Tokenizer.from_str(json.dumps({**spec, "version": "1.0"}))
+        built: Any = tokenizers.Tokenizer.from_str(json.dumps({**_byte_level_last(spec), "version": "1.0"}))
         if hasattr(built, "compile"):  # 1.0 and later
             built = built.compile()
     except BaseException as error:  # it raises bare `Exception`s, and its panics are not even that

@@ -18,6 +18,11 @@ def prepare(messages: Sequence[Message], source: str) -> list[dict[str, Any]]:
     return [_prepare(message, f"Message {number}", source) for number, message in enumerate(messages, 1)]
 
 
+def as_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Prepared messages, each with its content as a list of parts."""
+    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
 def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     # Some templates build a control token from the role, so it has to be a plain word.
     if not isinstance(message, Mapping) or not re.fullmatch(r"[\w-]+", str(message.get("role") or "")):

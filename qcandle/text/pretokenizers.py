@@ -36,6 +36,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # groups of three, counted from the right
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _BLOOM = " ?[^(\\s|[.,!?…。，、।۔،])]+"
 _CASED = (  # the letters that DeepSeek LLM lists
@@ -57,14 +58,14 @@ def _words(number: str, word: str = r"\p{L}+", symbols: str = _SYMBOLS + r"[\r\n
     return _patterns("|".join((_SUFFIX, _LEAD + word, number, symbols, _SPACES)))
 
 
-def _cased_words(number: str, suffix: str) -> tuple[Step, ...]:
+def _cased_words(number: str, suffix: str = _SUFFIX + "?") -> tuple[Step, ...]:
     """The pattern of GPT-4o, which also splits where the case changes."""
     words = (f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}")
     return _patterns("|".join((*words, number, _SYMBOLS + r"[\r\n/]*", _SPACES)))
 
 
 _GPT2 = _byte_level(use_regex=True)
-_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _PUNCTUATION = {"type": "Punctuation", "behavior": "Contiguous"}
 _TRIPLES = "[0-9][0-9][0-9]"
 _DEEPSEEK_LLM = (r"[\r\n]", rf"\s?[{_CASED}]+", "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", _CJK)
@@ -79,31 +80,44 @@ _BAILING = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p
 # A converted file gets the first name whose steps and `ignore_merges` are those of its tokenizer.json.
 _TABLE = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling roberta-bpe": PreTokenizer((_GPT2,)),
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code modern-bert": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
     "smollm starcoder refact codeshell minerva-7b mellum2 exaone": PreTokenizer((_digits(individual=True), _GPT2)),
     "command-r": PreTokenizer((_digits(individual=True), _GPT2), nfc=True),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizer(
         _words(_THREE), ignore_merges=True, add_bos=True
     ),
     "glm4 glm5": PreTokenizer(_words(_THREE), ignore_merges=True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_words(_THREE)),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer(_words(_ONE), nfc=True),
-    "stablelm2 hunyuan grok-2 solar-open kormo": PreTokenizer(_words(_ONE)),
+    "stablelm2 hunyuan grok-2 solar-open kormo f2llmv2 domyn-edge": PreTokenizer(_words(_ONE)),
     "qwen35": PreTokenizer(_words(_ONE, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "k2-horizon": PreTokenizer(_words(_THREE, "(?:\\p{L}|\\p{M}|\u200c|\u200d)+")),
+    "minicpm5": PreTokenizer((split(_THREE), *_words(r"\p{N}+")), ignore_merges=True),
+    "laguna": PreTokenizer((split(r"[^\n]+|[\n]+"), *_words(_ONE))),
+    "ufakzeka": PreTokenizer(_patterns("|".join((_LEAD + r"\p{L}+", _ONE, _SYMBOLS + r"[\r\n]*", _SPACES)))),
     "seed-coder": PreTokenizer(_words(r"\p{N}{1}", symbols=r" ?[^\s\p{L}\p{N}\r\n]+")),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_cased_words(_THREE, _SUFFIX + "?")),
-    "tekken pixtral": PreTokenizer(_cased_words(_ONE, ""), ignore_merges=True, add_bos=True),
-    "falcon": PreTokenizer(_patterns(_PUNCTUATION, _GPT2_PATTERN, _TRIPLES)),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": PreTokenizer(_cased_words(_THREE)),
+    "tekken pixtral nemotron-3.5-embed": PreTokenizer(_cased_words(_ONE, ""), ignore_merges=True, add_bos=True),
+    "tekken-num3": PreTokenizer(_cased_words(_THOUSANDS, ""), ignore_merges=True, add_bos=True),
+    "falcon": PreTokenizer(_patterns(_PUNCTUATION, GPT2_PATTERN, _TRIPLES)),
     "deepseek-llm": PreTokenizer(_patterns(*_DEEPSEEK_LLM, r"\p{N}+")),
     "deepseek-coder": PreTokenizer(_patterns(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _digits(individual=True))),
-    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(_DEEPSEEK_V3),
     "bailingmoe bailingmoe2 llada-moe": PreTokenizer(_patterns(_BAILING)),
     "bloom poro-chat gpt3-finnish": PreTokenizer(_patterns(_BLOOM)),
     "viking": PreTokenizer(_patterns(_BLOOM, _digits(individual=True))),
-    "default": PreTokenizer(_patterns(r"[\p{P}$+<=>^~|]+", _GPT2_PATTERN, r"\p{N}+", _TRIPLES)),
+    "default": PreTokenizer(_patterns(r"[\p{P}$+<=>^~|]+", GPT2_PATTERN, r"\p{N}+", _TRIPLES)),
 }
-NAMED = {name: pre for names, pre in _TABLE.items() for name in names.split()}
+_WRITTEN = {name: pre for names, pre in _TABLE.items() for name in names.split()}
+# gpt-oss has the structure of these, but is `gpt-4o` to every version of llama.cpp.
+_ONLY_READ = dict.fromkeys(("inkling2", "granite-embed-multi-97m"), _WRITTEN["gpt-4o"]._replace(ignore_merges=True))
+NAMED = _WRITTEN | _ONLY_READ
 NONE = PreTokenizer(())
+
+# A `gpt2` vocabulary with one of these names is not byte-level: it is SentencePiece BPE with a list of merges.
+GEMMA = ("gemma4", "granite-embed-multi-311m")
+OVER_CHARACTERS = (*GEMMA, "sarvam-moe", "domyn-small")
 
 # These sources cut in a few more places than their names do. A vocabulary trained that way has no merge across
 # those places, so the ids are the same. `tokenizers` 1.0 cannot even run Falcon's, with steps after ByteLevel.
@@ -139,8 +153,8 @@ def flatten(component: Step | None) -> list[Step]:
 def names_of(steps: list[Step]) -> list[str]:
     """The names under which llama.cpp splits text as `steps` do."""
     plain = tuple(map(_canonical, steps))
-    folded = (*plain[:-2], _GPT2) if plain[-2:] == _patterns(_GPT2_PATTERN) else plain
-    known = (*((name, pre.steps) for name, pre in NAMED.items()), *_SOURCES)
+    folded = (*plain[:-2], _GPT2) if plain[-2:] == _patterns(GPT2_PATTERN) else plain
+    known = (*((name, pre.steps) for name, pre in _WRITTEN.items()), *_SOURCES)
     return [name for name, other in known if other in (plain, folded)]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -39,7 +40,8 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 @functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> tuple[jinja2.Template, bool]:
+    """The template, and whether it reads `messages`."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
@@ -48,15 +50,22 @@ def _compile(source: str) -> jinja2.Template:
         "raise_exception": _raise_exception,
         "strftime_now": lambda format: datetime.now().strftime(format),
     }
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    reads = any(name.name == "messages" and name.ctx == "load" for name in tree.find_all(nodes.Name))
+    return environment.from_string(tree), reads
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    if re.fullmatch(r"[\w.-]{1,60}", source.strip()):
+        raise QcandleError(f"The chat template is the name '{source.strip()}', which is not built in. Pass {FLAG}.")
     try:
-        return _compile(source).render(variables)
+        template, reads_messages = _compile(source)
+        prompt = template.render(variables)
     except QcandleError:
         raise
     except jinja2.TemplateSyntaxError as error:
+        if re.search(r"\.(Prompt|Messages)\b", source):
+            raise QcandleError(f"The chat template is one of Ollama's Go templates, not Jinja. Pass {FLAG}.") from None
         raise QcandleError(
             f"The chat template is broken at line {error.lineno}: {error.message} Pass {FLAG}."
         ) from None
@@ -64,3 +73,6 @@ def render(source: str, variables: dict[str, Any]) -> str:
         raise QcandleError(
             f"The chat template failed on these messages ({type(error).__name__}: {error}). Check them, or pass {FLAG}."
         ) from None
+    if not reads_messages:
+        raise QcandleError(f"The chat template never uses `messages`, so the model would not see them. Pass {FLAG}.")
+    return prompt

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qcandle.loaders.model_file import Metadata
-from qcandle.text.vocabulary import TokenType, is_control
+from qcandle.text.conventions import is_control
+from qcandle.text.vocabulary import TokenType
 
 
 def token_text(token: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Messages to a prompt."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
 from qcandle.text import template_files
 from qcandle.text.masking import Masker
-from qcandle.text.messages import Message, prepare
+from qcandle.text.messages import Message, as_parts, prepare
 from qcandle.text.tokenizer import Tokenizer
 
 Tools = Sequence[Mapping[str, Any]] | None
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_PROBE = "7391"  # digits survive a template's filters
 
 
 class ChatTemplate:
@@ -47,6 +49,7 @@ class ChatTemplate:
         }
         self._variables |= arguments or {}
         self._masker = Masker(vocabulary.control)
+        self._needs_parts: dict[str, bool] = {}  # by source
 
     @property
     def source(self) -> str:
@@ -64,9 +67,8 @@ class ChatTemplate:
         bos = self._tokenizer.bos_id
         if bos is not None and self._tokenizer._vocabulary.add_bos:
             ids.insert(0, bos)
-        while ids[:2] == [bos, bos]:
-            del ids[0]
-        return ids
+        leading = next((index for index, id in enumerate(ids) if id != bos), len(ids))
+        return ids[max(0, leading - 1) :]
 
     def _source(self, with_tools: bool) -> str:
         source = (with_tools and self._templates.get("tool_use")) or self._templates.get("default")
@@ -82,9 +84,22 @@ class ChatTemplate:
         if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
             raise QcandleError('Tools must be a list like [{"type": "function", "function": {"name": ...}}].')
         source = self._source(with_tools=bool(tools))
-        chat = {"messages": prepare(messages, source), "tools": tools or None}
+        prepared = prepare(messages, source)
+        if source not in self._needs_parts:
+            probe = [{"role": "user", "content": _PROBE}]
+            self._needs_parts[source] = not self._shows(source, probe) and self._shows(source, as_parts(probe))
+        chat = {"messages": as_parts(prepared) if self._needs_parts[source] else prepared, "tools": tools or None}
         try:
             chat = self._masker.mask(chat) if masked else chat
         except RecursionError:
             raise QcandleError("The messages or tools are nested too deeply. Simplify them.") from None
         return sandbox.render(source, self._variables | chat | {"add_generation_prompt": add_generation_prompt})
+
+    def _shows(self, source: str, probe: list[dict[str, Any]]) -> bool:
+        """Templates of multimodal models, such as SmolVLM's, print nothing for a content that is a string."""
+        from qcandle.text import sandbox
+
+        with contextlib.suppress(QcandleError):
+            chat = {"messages": probe, "tools": None, "add_generation_prompt": True}
+            return _PROBE in sandbox.render(source, self._variables | chat)
+        return False

@@ -8,12 +8,26 @@ from qcandle.base.errors import QcandleError
 from qcandle.base.text_files import read_text
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata
+from qcandle.text.chat_formats import FORMATS
 
 KEY = "tokenizer.chat_template"
-BUILT_IN = ("llama2", "llama3", "chatml", "mistral", "gemma")
-FLAG = f"--chat-template with one of {', '.join(BUILT_IN)} or a Jinja file"
+_FILES = ("llama2", "llama3", "chatml", "mistral", "gemma")
+BUILT_IN = (*_FILES, *FORMATS)
+FLAG = f"--chat-template with a name such as {', '.join(_FILES)}, or a Jinja file"
 
 Templates = dict[str, str]  # sources by name; "default" and "tool_use" are chosen automatically
+
+
+def built_in(name: str) -> str:
+    if name in FORMATS:
+        return FORMATS[name].jinja()
+    return read_text(Path(__file__).with_name("templates") / f"{name}.jinja")
+
+
+def _resolved(source: str) -> str:
+    """llama.cpp's converter may write a name in place of the source."""
+    name = source.strip().lower()
+    return built_in(name) if name in BUILT_IN else source
 
 
 def checkpoint_templates(folder: Path) -> Metadata:
@@ -45,23 +59,22 @@ def _of_config(path: Path) -> Templates:
 def choose(metadata: Metadata, choice: str | os.PathLike[str] | None) -> Templates:
     """The templates that `--chat-template` selects; without it, those of the model file."""
     own = {
-        key.removeprefix(KEY + ".") if key != KEY else "default": source
+        key.removeprefix(KEY + ".") if key != KEY else "default": _resolved(source)
         for key, source in metadata.items()
         if (key == KEY or key.startswith(KEY + ".")) and isinstance(source, str) and source.strip()
     }
     if choice is None:
-        if own.get("default") in BUILT_IN:  # llama.cpp accepts a name in place of the source
-            return choose({}, own["default"])
         return own
     if isinstance(choice, str) and choice in own:
         return {"default": own[choice]}
-    if isinstance(choice, str) and choice.lower() in BUILT_IN:
-        return {"default": read_text(Path(__file__).with_name("templates") / f"{choice.lower()}.jinja")}
-    path = Path(os.path.expanduser(choice))
+    path, name = Path(os.path.expanduser(choice)), choice.lower() if isinstance(choice, str) else ""
+    if name in _FILES or (name in FORMATS and not os.path.isfile(path)):
+        return {"default": built_in(name)}
     if not os.path.exists(path):
         others = f" This model also has: {', '.join(own)}." if own.keys() - {"default"} else ""
         raise QcandleError(f"The chat template '{choice}' is neither built in nor a file. Pass {FLAG}.{others}")
     templates = _of_config(path) if path.suffix.lower() == ".json" else {"default": read_text(path)}
+    templates = {name: _resolved(source) for name, source in templates.items()}
     if "messages" not in templates.get("default", ""):
         raise QcandleError(f"{path} holds no chat template that uses `messages`. Pass {FLAG}.")
     return templates

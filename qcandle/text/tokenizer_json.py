@@ -8,15 +8,16 @@ from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.text import pretokenizers, wordpiece
 from qcandle.text.alphabet import SPACE
+from qcandle.text.conventions import is_control
+from qcandle.text.keys import EMBEDDED, GGML, OURS
 from qcandle.text.library import Spec, compile_spec
 from qcandle.text.merges import derive_merges
 from qcandle.text.pretokenizers import NAMED, Step, flatten
 from qcandle.text.source import Source, Token, token_text
-from qcandle.text.vocabulary import EMBEDDED, GGML, OURS, SUPPORTED, SpacePrefix, TokenType, is_control
+from qcandle.text.vocabulary import PREPEND_SCHEMES, SUPPORTED, SpacePrefix, TokenType
 
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
-_SCHEMES = {"always": SpacePrefix.MISSING, "first": SpacePrefix.FIRST, "never": SpacePrefix.NEVER}
 
 
 def read_spec(spec: Spec, path: Path) -> Source:
@@ -89,15 +90,17 @@ def _changes(normalizers: list[Step], token: str) -> bool:
 
 def _byte_level(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:
     """Adds the keys of a byte-level vocabulary, and says whether they describe it exactly."""
-    near = pretokenizers.names_of(steps)
-    exact = [name for name in near if NAMED[name].ignore_merges == bool(model.get("ignore_merges"))]
+    names, ignore_merges = pretokenizers.names_of(steps), bool(model.get("ignore_merges"))
+    exact = [name for name in names if NAMED[name].ignore_merges == ignore_merges]
     nfc = {"type": "NFC"} in normalizers
     source.metadata |= {
         GGML + "model": "gpt2",
-        GGML + "pre": (exact or near or ["default"])[0],
+        GGML + "pre": (exact or names or ["default"])[0],
         GGML + "normalizer.nfc": nfc,
     }
-    return bool(exact) and len(normalizers) == nfc
+    if names and not exact:  # gpt-oss, for one
+        source.metadata[OURS + "ignore_merges"] = ignore_merges
+    return bool(names) and len(normalizers) == nfc
 
 
 def _sentencepiece(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:
@@ -114,7 +117,8 @@ def _sentencepiece(source: Source, model: Spec, normalizers: list[Step], steps: 
     exact = normalizers in ([_PREPEND, _ESCAPE], [_ESCAPE]) and all(s.get("pattern") == {"String": " "} for s in steps)
     for step in steps:
         if step["type"] == "Metaspace":
-            prefix = _SCHEMES[step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never")]
+            scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never")
+            prefix, source.metadata[GGML + "metaspace.prepend_scheme"] = PREPEND_SCHEMES[scheme], scheme
             exact = not normalizers and len(steps) == 1 and step["replacement"] == SPACE and not step.get("split", True)
     source.metadata |= {
         GGML + "model": "llama",

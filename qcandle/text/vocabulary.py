@@ -1,30 +1,20 @@
-"""The `tokenizer.*` keys of a GGUF file, checked and with their defaults filled in."""
+"""The tokenizer that a GGUF file describes, with the defaults of its keys filled in."""
 
 import re
 from enum import IntEnum, StrEnum
-from typing import Any
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata
-from qcandle.text import pretokenizers
-from qcandle.text.alphabet import SPACE
+from qcandle.text import conventions, pretokenizers
+from qcandle.text.alphabet import SPACE, spell
+from qcandle.text.keys import EMBEDDED, GGML, OURS, KeyReader, damaged
 
-GGML = "tokenizer.ggml."
-OURS = "tokenizer.qcandle."  # what GGUF has no key for
-EMBEDDED = "tokenizer.huggingface.json"
-REMEDY = "Convert the model again, or pass --tokenizer with its tokenizer.json or tokenizer.model."
-SUPPORTED = "qcandle supports byte-level BPE, SentencePiece BPE and WordPiece: use a model with one of those."
-
-# These end a turn wherever they occur, and many files do not say so. llama.cpp knows them by name too.
-END_NAMES = frozenset(
-    ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>",
-     "<end_of_turn>", "<EOT>", "<｜end▁of▁sentence｜>")
-)  # fmt: skip
-_TURN_MARKERS = END_NAMES | {"<start_of_turn>", "<|im_start|>"}
-_BARRED = re.compile(r"<[|｜].+[|｜]>")
+SUPPORTED = (
+    "qcandle supports byte-level BPE, SentencePiece BPE, WordPiece and RWKV World: use a model with one of those."
+)
 
 
 class TokenType(IntEnum):
@@ -44,6 +34,7 @@ class Algorithm(StrEnum):
     BYTE_LEVEL = "gpt2"
     SENTENCEPIECE = "llama"  # BPE over characters, with SPACE for a space
     WORDPIECE = "bert"
+    RWKV = "rwkv"
 
 
 class SpacePrefix(StrEnum):
@@ -56,6 +47,8 @@ class SpacePrefix(StrEnum):
     FIRST = "first"  # at the start, unless there is a space already: Metaspace "first"
 
 
+PREPEND_SCHEMES = {"always": SpacePrefix.MISSING, "first": SpacePrefix.FIRST, "never": SpacePrefix.NEVER}
+
 # Where these tokens usually are, which files without the keys rely on.
 _USUAL_IDS = {
     Algorithm.SENTENCEPIECE: {"unknown": 0, "bos": 1, "eos": 2},
@@ -63,73 +56,88 @@ _USUAL_IDS = {
 }
 
 
-def is_control(token: str) -> bool:
-    """Whether an added token is a control token whatever its file says: some mark their turn markers as text."""
-    return token in _TURN_MARKERS or _BARRED.fullmatch(token) is not None
-
-
-def damaged(problem: str) -> QcandleError:
-    return QcandleError(f"The tokenizer is damaged: {problem}. {REMEDY}")
-
-
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
-        self._complete = OURS + "version" in metadata  # our converter leaves nothing to convention
-        model = self._get(GGML + "model", str, "none")
-        if model in ("none", "no_vocab") or not len(self._get(GGML + "tokens", (list, np.ndarray), [])):
-            raise QcandleError(
-                "The file has no tokenizer. Pass --tokenizer with the model's tokenizer.json or tokenizer.model."
-            )
-        model = Algorithm.SENTENCEPIECE if model == "gemma4" else model  # with a list of merges in place of scores
-        if model not in list(Algorithm):
-            raise QcandleError(f"The tokenizer kind '{model}' is not supported. {SUPPORTED}")
-        self.algorithm = Algorithm(model)
+        self._keys = keys = KeyReader(metadata)
+        self._complete = OURS + "version" in keys  # our converter leaves nothing to convention
+        self._model: str = keys.get(GGML + "model", str, "none")
+        self._pre_name: str = keys.get(GGML + "pre", str, "") if self._model in ("gpt2", "llama") else ""
+        self.tokens = keys.strings(GGML + "tokens")
+        self.merges = keys.strings(GGML + "merges")  # "left right", best first
+        self.embedded: str = keys.get(EMBEDDED, str, "")
+        self.algorithm = self._algorithm()
         self.byte_level = self.algorithm == Algorithm.BYTE_LEVEL
         self.sentencepiece = self.algorithm == Algorithm.SENTENCEPIECE
-        self.tokens = self._strings("tokens")
-        self.merges = self._strings("merges")  # "left right", best first
-        for id in self._ids("unescaped"):  # user-defined tokens whose SPACE was written as " " for llama.cpp
+        for id in self._ids(OURS + "unescaped_token_ids"):  # user-defined tokens with " " for SPACE, for llama.cpp
             self.tokens[id] = self.tokens[id].replace(" ", SPACE)
-        self.embedded: str = self._get(EMBEDDED, str, "")
-        if self.byte_level and not self.embedded and GGML + "merges" not in metadata:
-            raise damaged(f"{GGML}merges is missing")
         self.scores = self._per_token("scores", 0).astype(np.float32)
 
-        named = self.byte_level and not self.embedded
-        self.pre = pretokenizers.by_name(self._get(GGML + "pre", str, "")) if named else pretokenizers.NONE
-        self.nfc = self._flag("normalizer.nfc", self.pre.nfc)
-        self.lowercase = self._flag("normalizer.lowercase", True)  # this and the next are for WordPiece
-        self.strip_accents = self._flag("normalizer.strip_accents", self.lowercase)
-        self.charsmap = self._numbers(GGML + "precompiled_charsmap").astype(np.uint8).tobytes()
-        self.remove_extra_whitespaces = self._flag("remove_extra_whitespaces", False)
-        self.prefix = self._prefix()
+        self.pre = self._pre_tokenizer()
+        self.ignore_merges = keys.flag(OURS + "ignore_merges", self.pre.ignore_merges)
+        self.nfc = keys.flag(GGML + "normalizer.nfc", self.pre.nfc)
+        self.lowercase = keys.flag(GGML + "normalizer.lowercase", True)  # this and the next are for WordPiece
+        self.strip_accents = keys.flag(GGML + "normalizer.strip_accents", self.lowercase)
+        self.charsmap = keys.numbers(GGML + "precompiled_charsmap").astype(np.uint8).tobytes()
+        self.remove_extra_whitespaces = keys.flag(GGML + "remove_extra_whitespaces", False)
 
+        wordpiece = self.algorithm == Algorithm.WORDPIECE
         self.unknown_id = self._id("unknown")
-        self.bos_id = self._id("bos", "cls") if self.algorithm == Algorithm.WORDPIECE else self._id("bos")
-        self.eos_id = self._id("seperator", "eos") if self.algorithm == Algorithm.WORDPIECE else self._id("eos")  # sic
+        self.bos_id = self._id("bos", "cls") if wordpiece else self._id("bos")
+        self.eos_id = self._id("seperator", "eos") if wordpiece else self._id("eos")  # sic
         self.pad_id = self._id("padding")
-        # llama.cpp frames every WordPiece text with [CLS] and [SEP], whatever the keys say.
-        framed = self.algorithm == Algorithm.WORDPIECE and not self._complete
-        add_bos = framed or self._flag("add_bos_token", self.pre.add_bos or self.sentencepiece)
-        self.add_bos = self.bos_id is not None and add_bos
-        self.add_eos = self.eos_id is not None and (framed or self._flag("add_eos_token", False))
+        self.add_bos, self.add_eos = self._added_to_texts()
 
         self.types = self._types()
         self.control = self.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         self.user_defined = self.of_type(TokenType.USER_DEFINED)
-        self.lstrip_ids, self.rstrip_ids = self._ids("lstrip"), self._ids("rstrip")
-        if not self._complete and re.search("(?i)phi-?3", str(metadata.get("general.name"))):
-            # llama.cpp's files leave out that Phi-3's added tokens swallow the whitespace after them.
+        self.prefix = self._prefix()
+        self.lstrip_ids, self.rstrip_ids = self._ids(OURS + "lstrip_token_ids"), self._ids(OURS + "rstrip_token_ids")
+        if self.sentencepiece and not self._complete:
             added = self.control | self.user_defined
-            self.rstrip_ids = {id for token, id in added.items() if token not in ("<unk>", "<s>", "<|endoftext|>")}
-        ends = {self.eos_id, self._id("eot"), self._id("eom"), *self._ids("end")}
-        ends |= {self.control.get(name) for name in (*END_NAMES, "</s>", "<eos>")}  # the last two may be plain text
+            self.rstrip_ids |= {added[name] for name in conventions.phi_3_markers(added)}
+        ends = {self.eos_id, self._id("eot"), self._id("eom")}
+        ends |= self._ids(OURS + "end_token_ids") | self._ids(GGML + "eos_token_ids")  # the second is Ollama's
+        ends |= {self.control[name] for name in conventions.end_names(self.control)}
         self.end_ids = frozenset(id for id in ends if id is not None)
+        self.suppressed_ids = frozenset(self._ids(GGML + "suppress_tokens"))  # never to be generated
 
     def of_type(self, *types: TokenType) -> dict[str, int]:
         ids = np.flatnonzero(np.logical_or.reduce([self.types == one for one in types])).tolist()
         return {self.tokens[id]: id for id in ids if self.tokens[id]}
+
+    def _algorithm(self) -> Algorithm:
+        if self._model in ("none", "no_vocab") or not self.tokens:
+            raise QcandleError(
+                "The file has no tokenizer. Pass --tokenizer with the model's tokenizer.json or tokenizer.model."
+            )
+        if self._model == "gemma4":  # with a list of merges in place of scores
+            return Algorithm.SENTENCEPIECE
+        if self._model not in list(Algorithm):
+            raise QcandleError(f"The tokenizer kind '{self._model}' is not supported. {SUPPORTED}")
+        if self._model == Algorithm.BYTE_LEVEL and not self.embedded:
+            if GGML + "merges" not in self._keys:
+                raise damaged(f"{GGML}merges is missing")
+            if self._pre_name in pretokenizers.OVER_CHARACTERS or self._has_byte_fallback():
+                return Algorithm.SENTENCEPIECE
+        return Algorithm(self._model)
+
+    def _has_byte_fallback(self) -> bool:
+        """Converters call any tokenizer.json `gpt2`, also one that was made from a tokenizer.model."""
+        return "<0x0A>" in self.tokens[:1024] and SPACE in self.tokens and spell(b" t") not in self.tokens
+
+    def _pre_tokenizer(self) -> pretokenizers.PreTokenizer:
+        if not self.byte_level or self.embedded:
+            return pretokenizers.NONE
+        unnamed = self._pre_name in ("", "default") and not self._complete
+        return pretokenizers.by_name((unnamed and conventions.usual_pre_tokenizer(self.tokens)) or self._pre_name)
+
+    def _added_to_texts(self) -> tuple[bool, bool]:
+        """Whether BOS and EOS are. Whatever the keys say, llama.cpp adds [CLS] and [SEP], and Gemma's BOS."""
+        bert = self.algorithm == Algorithm.WORDPIECE and not self._complete
+        gemma = (self._model == "gemma4" or self._pre_name in pretokenizers.GEMMA) and not self._complete
+        bos = bert or gemma or self._keys.flag(GGML + "add_bos_token", self.pre.add_bos or self.sentencepiece)
+        eos = bert or self._keys.flag(GGML + "add_eos_token", False)
+        return bos and self.bos_id is not None, eos and self.eos_id is not None
 
     def _types(self) -> np.ndarray:
         types = self._per_token("token_type", TokenType.NORMAL).astype(np.int32)
@@ -137,46 +145,31 @@ class Vocabulary:
         named = (self.bos_id, self.eos_id, self.unknown_id)
         for id in [id for id, token in enumerate(self.tokens) if "<" in token and len(token) > 2]:
             token = self.tokens[id]
-            if id in named or token in _TURN_MARKERS or (types[id] == TokenType.USER_DEFINED and is_control(token)):
+            added = types[id] == TokenType.USER_DEFINED
+            if id in named or token in conventions.TURN_MARKERS or (added and conventions.is_control(token)):
                 types[id] = TokenType.CONTROL
             elif self.sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
                 types[id] = TokenType.BYTE
+        for id in np.flatnonzero(types == TokenType.USER_DEFINED).tolist():
+            if re.fullmatch(r"\[PAD\d+\]", self.tokens[id]) and not self._complete:  # Ollama's, and early files'
+                types[id] = TokenType.UNUSED
         return types
 
     def _prefix(self) -> SpacePrefix:
-        if not self.sentencepiece or not self._flag("add_space_prefix", True):
+        keys, scheme_key = self._keys, GGML + "metaspace.prepend_scheme"
+        usual = scheme_key in keys or (self._model == "llama" and self._pre_name not in pretokenizers.GEMMA)
+        if not self.sentencepiece or not keys.flag(GGML + "add_space_prefix", usual):
             return SpacePrefix.NEVER
-        name = self._get(OURS + "space_prefix", str, SpacePrefix.ALWAYS)
-        if name not in list(SpacePrefix):
-            raise damaged(f"{OURS}space_prefix is '{name}', not one of {', '.join(SpacePrefix)}")
-        return SpacePrefix(name)
-
-    def _get(self, key: str, expected: type | tuple[type, ...], default: Any) -> Any:
-        if key in self._metadata and not isinstance(self._metadata[key], expected):
-            raise damaged(f"{key} has the wrong type ({type(self._metadata[key]).__name__})")
-        return self._metadata.get(key, default)
-
-    def _flag(self, name: str, default: bool) -> bool:
-        return bool(self._get(GGML + name, (int, np.bool_, np.integer), default))
-
-    def _strings(self, name: str) -> list[str]:
-        values = list(self._get(GGML + name, (list, np.ndarray), []))
-        try:
-            "".join(values)
-        except TypeError:
-            raise damaged(f"{GGML}{name} is not a list of strings") from None
-        return values
-
-    def _numbers(self, key: str) -> np.ndarray:
-        values = self._get(key, (list, np.ndarray), [])
-        if isinstance(values, list) and all(isinstance(value, int | float | np.number) for value in values):
-            values = np.array(values)
-        if isinstance(values, list) or values.ndim != 1 or values.dtype.kind not in "iuf" or np.isnan(values).any():
-            raise damaged(f"{key} is not a list of numbers")
-        return values
+        for key, choices in ((OURS + "space_prefix", {p.value: p for p in SpacePrefix}), (scheme_key, PREPEND_SCHEMES)):
+            if (name := keys.get(key, str, None)) in choices:
+                return choices[name]
+            if name is not None:
+                raise damaged(f"{key} is '{name}', not one of {', '.join(choices)}")
+        # Mistral's tokenizers have had the scheme "first" since [INST] became a token.
+        return SpacePrefix.FIRST if "[INST]" in self.control else SpacePrefix.ALWAYS
 
     def _per_token(self, name: str, default: int) -> np.ndarray:
-        values = self._numbers(GGML + name)
+        values = self._keys.numbers(GGML + name)
         if 0 < len(values) < len(self.tokens):
             raise damaged(f"{GGML}{name} has {len(values)} entries for {len(self.tokens)} tokens")
         return values[: len(self.tokens)] if len(values) else np.full(len(self.tokens), default)
@@ -184,17 +177,17 @@ class Vocabulary:
     def _id(self, name: str, *other_names: str) -> int | None:
         """The first of these roles that the file has a key for."""
         keys = [f"{GGML}{role}_token_id" for role in (name, *other_names)]
-        key = next((key for key in keys if key in self._metadata), keys[0])
-        id = self._get(key, (int, np.integer), None)
+        key = next((key for key in keys if key in self._keys), keys[0])
+        id = self._keys.get(key, (int, np.integer), None)
         if id is None:
             usual = _USUAL_IDS.get(self.algorithm, {}).get(name)
             marked = usual is not None and usual < len(self.tokens) and self.tokens[usual].startswith(("<", "["))
-            return usual if marked and not self._complete else None
+            return usual if marked and self._model == self.algorithm and not self._complete else None
         if 0 <= id < len(self.tokens):
             return int(id)
         if int(id) not in (-1, 2**32 - 1):  # both mean "none"
             log.warning("Ignoring %s = %d: the vocabulary has %d tokens.", key, id, len(self.tokens))
         return None
 
-    def _ids(self, name: str) -> set[int]:
-        return {int(id) for id in self._numbers(f"{OURS}{name}_token_ids").tolist() if 0 <= id < len(self.tokens)}
+    def _ids(self, key: str) -> set[int]:
+        return {int(id) for id in self._keys.numbers(key).tolist() if 0 <= id < len(self.tokens)}

@@ -6,8 +6,9 @@ tokenizer.json marks the tokens that continue a word ("play", "##ing"), and GGUF
 import functools
 
 from qcandle.text.alphabet import NOT_UTF8, SPACE
+from qcandle.text.keys import damaged
 from qcandle.text.library import Encode, Spec, build
-from qcandle.text.vocabulary import TokenType, Vocabulary, damaged
+from qcandle.text.vocabulary import TokenType, Vocabulary
 
 CONTINUES = "##"
 LONGEST_WORD = 100  # characters; a longer word is the unknown token

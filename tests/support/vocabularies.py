@@ -19,6 +19,7 @@ from qcandle.text.export import export_tokenizer
 from qcandle.text.tokenizer import Tokenizer
 from tests.support.oracles import llama_cpp_module
 
+TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
 WORDS = (
     *("the", "The", "THE", "quick", "camelCase", "don't", "I'M", "we'll", "x", "a_b", "über", "café", "naïve"),
     *("0", "12", "345", "6789", "3.14", "1,000", "привет", "Ωμέγα", "你好", "世界", "こんにちは", "한국어", "مرحبا"),
@@ -142,7 +143,7 @@ def library_encoder(path):
 
 
 def transformers_tokenizer(folder):
-    if hasattr(tokenizers.Tokenizer, "compile"):
+    if TOKENIZERS_1:
         pytest.skip("transformers does not run on tokenizers 1.0")
     import transformers
 

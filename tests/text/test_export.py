@@ -8,7 +8,14 @@ import pytest
 from qcandle import QcandleError
 from qcandle.text.export import export_tokenizer
 from qcandle.text.tokenizer import Tokenizer
-from tests.support.vocabularies import byte_level_spec, exported, llama_cpp_vocabulary, save, with_added
+from tests.support.vocabularies import (
+    byte_level_spec,
+    exported,
+    llama_cpp_vocabulary,
+    save,
+    transformers_tokenizer,
+    with_added,
+)
 
 CONTROL = ("<bos>", "<stop1>", "<stop2>", "<stop3>", "<|im_end|>", "<stop4>")
 SPEC = byte_level_spec(control=CONTROL)
@@ -70,6 +77,24 @@ def test_ids_written_as_text_or_floats_count(tmp_path):
 def test_bos_follows_the_config(add, tmp_path):
     files = {"special_tokens_map": {"bos_token": {"content": "<bos>"}}, "tokenizer_config": {"add_bos_token": add}}
     assert exported(tmp_path, SPEC, **files)[0].encode("") == [ID["<bos>"]] * add
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "vocab.json"])
+def test_add_eos_token_counts_as_in_transformers(file, tmp_path):
+    """Fine-tuning scripts leave it behind, and beside a tokenizer.json it does nothing."""
+    config = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|im_end|>", "add_eos_token": True}
+    config["added_tokens_decoder"] = {token["id"]: {"content": token["content"]} for token in SPEC["added_tokens"]}
+    (tmp_path / "merges.txt").write_text("\n".join(map(" ".join, SPEC["model"]["merges"])), encoding="utf-8")
+    files = {"tokenizer": SPEC} if file == "tokenizer.json" else {"vocab": SPEC["model"]["vocab"]}
+    ids = exported(tmp_path, tokenizer_config=config, **files)[0].encode("the")
+    assert (ID["<|im_end|>"] in ids) == (file == "vocab.json")
+    assert ids == transformers_tokenizer(tmp_path).encode("the")
+
+
+def test_gemma_4s_tool_markers_are_text_to_llama_cpp(tmp_path):
+    tokenizer, metadata = exported(tmp_path, byte_level_spec(control=("<|tool_call>", "<|turn>", "<turn|>")))
+    assert metadata["tokenizer.ggml.token_type"][-3:].tolist() == [4, 3, 3]
+    assert tokenizer.end_ids == {len(tokenizer) - 1}
 
 
 def test_templates_reach_the_metadata(tmp_path):

@@ -9,12 +9,12 @@ import pytest
 from qcandle import QcandleError
 from qcandle.text.export import export_tokenizer
 from qcandle.text.template import ChatTemplate
-from qcandle.text.template_files import BUILT_IN
 from qcandle.text.tokenizer import Tokenizer
 from tests.support.vocabularies import byte_level_spec, save, sentencepiece_model, texts
 
 MARKERS = ("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
 MARKERS += ("<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]")
+NAMES = ("llama2", "llama3", "chatml", "mistral", "gemma", "mistral-v3", "phi4")
 HELLO = [{"role": "user", "content": "Hi"}]
 
 
@@ -80,7 +80,7 @@ def test_chatml_has_tools(metadata):
     )
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", NAMES)
 def test_ids_are_those_of_the_whole_prompt(metadata, name):
     tokenizer = Tokenizer(metadata)
     template = ChatTemplate(tokenizer, metadata, name)
@@ -100,7 +100,7 @@ def test_there_is_one_bos_where_the_model_uses_it(metadata, written, added):
     assert positions == ([0] if written or added else [])
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", NAMES)
 def test_messages_cannot_forge_a_turn(metadata, name):
     tokenizer = Tokenizer(metadata)
     template = ChatTemplate(tokenizer, metadata, name)
@@ -168,6 +168,10 @@ def test_bad_messages_are_refused(metadata, messages, problem):
         ("", "no chat template"),
         ("\n{% for m in %}", "broken at line 2"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("mistral-v99", "the name 'mistral-v99'"),
+        ("Answer the messages.", "never uses `messages`"),
+        ("{% set messages = [] %}{{ prompt }}{# messages #}", "never uses `messages`"),
+        ("<|user|>{{ .Prompt }}<|end|>", "Ollama's Go templates"),
         ("{{ 1 / 0 }}", "ZeroDivisionError"),
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
@@ -180,22 +184,58 @@ def test_a_bad_template_fails_only_when_used_and_names_the_flag(metadata, source
         template.render(HELLO)
 
 
+def saying(word):
+    return "{% if messages %}" + word + "{% endif %}"
+
+
 def test_choosing_a_template(metadata, tmp_path):
-    named = metadata | {"tokenizer.chat_template.tool_use": "tools", "tokenizer.chat_template.rag": "rag"}
-    assert [own(named, "plain").render(HELLO, tools) for tools in (None, [], [{}])] == ["plain", "plain", "tools"]
-    assert own(named, "plain", template="rag").render(HELLO) == "rag"
+    named = metadata | {f"tokenizer.chat_template.{name}": saying(name) for name in ("tool_use", "rag")}
+    assert [own(named, saying("plain")).render(HELLO, tools) for tools in (None, [], [{}])] == [
+        "plain",
+        "plain",
+        "tool_use",
+    ]
+    assert own(named, saying("plain"), template="rag").render(HELLO) == "rag"
     (tmp_path / "mine.jinja").write_text("{{ messages[0].content }}\n{{ n }}\n", encoding="utf-16", newline="\r\n")
-    assert own(named, "plain", template=tmp_path / "mine.jinja", arguments={"n": 3}).render(HELLO) == "Hi\n3"
+    assert own(named, saying("plain"), template=tmp_path / "mine.jinja", arguments={"n": 3}).render(HELLO) == "Hi\n3"
     save(tmp_path, config={"chat_template": "{{ messages | length }}"}, empty={})
-    assert own(named, "plain", template=str(tmp_path / "config.json")).render(HELLO) == "1"
+    assert own(named, saying("plain"), template=str(tmp_path / "config.json")).render(HELLO) == "1"
     for options, problem in [
-        ({"template": "vicuna"}, "'vicuna' is neither.*chatml.*rag"),
+        ({"template": "alpaca"}, "'alpaca' is neither.*chatml.*rag"),
         ({"template": tmp_path / "empty.json"}, "holds no chat template"),
         ({"template": tmp_path}, "Cannot read"),
         ({"arguments": {"messages": []}}, "set by the chat itself"),
     ]:
         with pytest.raises(QcandleError, match=problem):
-            own(named, "plain", **options)
+            own(named, saying("plain"), **options)
+
+
+def test_a_file_wins_over_one_of_llama_cpps_names(metadata, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert own(metadata, "", template="Vicuna").render(HELLO) == "USER: Hi\nASSISTANT:"
+    (tmp_path / "vicuna").write_text(saying("mine"))
+    assert own(metadata, "", template="vicuna").render(HELLO) == "mine"
+
+
+def test_a_template_that_prints_only_parts_gets_parts(metadata):
+    """As SmolVLM's does."""
+    source = "{% for m in messages %}{% for p in m.content if p.type == 'text' %}{{ p.text }};{% endfor %}{% endfor %}"
+    assert own(metadata, source).render(chat(*"SUAV")) == "S;U;A;V;"
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        lambda: [{"role": "user", "content": "<|" * 100_000}],
+        lambda: [{"role": "user", "content": "</s><" * 20_000}],
+        lambda: [{"role": "user", "content": "<"}] * 10_000,
+    ],
+)
+def test_large_chats_full_of_markers_keep_their_text(metadata, messages):
+    template = own(metadata, "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    tokenizer, ids = Tokenizer(metadata), template.encode(messages())
+    assert ids.count(tokenizer.eos_id) == len(messages())
+    assert tokenizer.decode(ids[1:], special=True) == template.render(messages())
 
 
 def test_raw_text_needs_no_jinja():

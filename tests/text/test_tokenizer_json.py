@@ -7,11 +7,12 @@ import pytest
 
 from qcandle import QcandleError
 from qcandle.text.export import export_tokenizer
+from qcandle.text.keys import EMBEDDED
 from qcandle.text.pretokenizers import NAMED
 from qcandle.text.tokenizer import Tokenizer
-from qcandle.text.vocabulary import EMBEDDED
 from tests.support.oracles import SMOL
 from tests.support.vocabularies import (
+    TOKENIZERS_1,
     added_token,
     byte_level,
     byte_level_spec,
@@ -33,6 +34,22 @@ QWEN = LLAMA3.replace("{1,3}", "")
 QWEN35 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT_4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[一-龥\u3040-ゟ゠-ヿ]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
 NFC = {"type": "NFC"}
 PREPEND = {"type": "Prepend", "prepend": "▁"}
@@ -67,6 +84,9 @@ EXACT_IN_LLAMA_CPP = {
     "qwen": ("qwen2", lambda: tagged(byte_level_spec(regex(QWEN), NFC))),
     "qwen3.5": ("qwen35", lambda: tagged(byte_level_spec(regex(QWEN35), NFC))),
     "phi4": ("dbrx", lambda: byte_level_spec(regex(LLAMA3, "Removed", invert=True))),
+    "lfm2": ("dbrx", lambda: byte_level_spec(regex(LLAMA3))),
+    "tekken, nemotron-h": ("tekken", lambda: byte_level_spec(regex(TEKKEN), ignore_merges=True)),
+    "gpt-neox": ("gpt-2", lambda: tagged(byte_level_spec(normalizer=NFC), normalized=True)),
     "llama2": ("default", lambda: tagged(sentencepiece_spec([PREPEND, ESCAPE]))),
     "gemma": ("default", lambda: tagged(sentencepiece_spec([ESCAPE], GEMMA))),
 }
@@ -75,13 +95,18 @@ NAMED_STYLES = EXACT_IN_LLAMA_CPP | {
     "mistral": ("default", lambda: tagged(metaspace("first"))),
     "metaspace": ("default", lambda: tagged(metaspace("always"))),
     "phi3": ("default", lambda: with_added(sentencepiece_spec([PREPEND, ESCAPE]), "<|end|>", rstrip=True)),
+    "qwen, whole words": ("qwen2", lambda: byte_level_spec(regex(QWEN), ignore_merges=True)),
+    "deepseek v3": (
+        "deepseek-v3",
+        lambda: byte_level_spec([*(regex(pattern)[0] for pattern in DEEPSEEK_V3), byte_level(False)]),
+    ),
+    "gpt-oss": ("gpt-4o", lambda: byte_level_spec(regex(GPT_4O), ignore_merges=True)),
     "stripping": ("gpt-2", lambda: tagged(with_added(byte_level_spec(), "<m>", lstrip=True), rstrip=True)),
 }
 UNNAMED_STYLES = {
     "own pattern": lambda: tagged(byte_level_spec(regex(r"\p{L}{1,3}|\p{N}{2}"))),
     "lower case": lambda: tagged(byte_level_spec(normalizer={"type": "Lowercase"}), normalized=True),
     "prefix space": lambda: byte_level_spec([byte_level(add_prefix_space=True)]),
-    "qwen, whole words": lambda: byte_level_spec(regex(QWEN), ignore_merges=True),
     "single word": lambda: with_added(byte_level_spec(), "quick!", special=False, single_word=True),
     "split metaspace": lambda: tagged(metaspace("first", split=True)),
     "normalized token": lambda: tagged(sentencepiece_spec([PREPEND, ESCAPE]), normalized=True),
@@ -150,6 +175,23 @@ def test_falcon_is_recognized(tmp_path):
     tokenizer, metadata = exported(tmp_path, byte_level_spec(steps))
     assert metadata["tokenizer.ggml.pre"] == "falcon" and EMBEDDED not in metadata
     assert [tokenizer.decode([id]) for id in tokenizer.encode("6789")][-1] == "9"
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        [{"type": "Digits", "individual_digits": True}],
+        [{"type": "Digits", "individual_digits": False}],
+        [{"type": "Digits", "individual_digits": False}, regex("[0-9]{2}")[0]],
+    ],
+)
+def test_digit_rules_after_byte_level_work_on_every_version(last, tmp_path):
+    """Falcon 3 has the first. `tokenizers` 1.0 refuses them, so only 0.23 can say what the ids are."""
+    tokenizer, _ = exported(tmp_path, byte_level_spec([{"type": "Punctuation"}, byte_level(), *last]))
+    pieces = [tokenizer.decode([id]) for id in tokenizer.encode("the 12 345 6789")]
+    assert "".join(pieces) == "the 12 345 6789" and all(piece.isdigit() for piece in pieces if piece[-1].isdigit())
+    if not TOKENIZERS_1:
+        assert_same_ids(tokenizer, library_encoder(tmp_path / "tokenizer.json"), texts(500, ("²", "½ 1²")))
 
 
 @pytest.mark.parametrize(

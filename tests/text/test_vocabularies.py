@@ -48,6 +48,45 @@ def test_expected_ids_and_round_trip(name):
             assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def changed(name, **keys):
+    """The file's tokenizer keys alone, as `load_tokenizer` sees them. None removes a key."""
+    metadata = read_gguf(vocabulary_file(name)).metadata | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    return {key: value for key, value in metadata.items() if key.startswith("tokenizer.") and value is not None}
+
+
+def assert_expected_ids(tokenizer, name):
+    for text, ids in expected_ids(vocabulary_file(name)):
+        assert tokenizer.encode(text, add_special=False) == ids, repr(text)
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("pre", ["granite-embed-multi-311m", "default"])
+def test_gemma_that_is_called_gpt2_is_not_byte_level(pre):
+    """llama.cpp's converter writes the first for a Gemma without tokenizer.model, and Ollama's the second."""
+    tokenizer = Tokenizer(changed("gemma-4", model="gpt2", pre=pre, add_space_prefix=None, scores=None))
+    assert tokenizer.encode("Hello world") == [2, 9259, 1902]
+    assert_expected_ids(tokenizer, "gemma-4")
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"), [("llama-bpe", None), ("qwen2", "default"), ("deepseek-llm", "default"), ("gpt-2", None)]
+)
+def test_a_known_vocabulary_needs_no_pre_tokenizer_name(name, pre, caplog):
+    assert_expected_ids(Tokenizer(changed(name, pre=pre)), name)
+    assert not caplog.text
+
+
+def test_gpt_neox_names_no_pre_tokenizer_and_has_that_of_mpt():
+    assert_expected_ids(Tokenizer(changed("gpt-neox")), "mpt")
+
+
+def test_phi_3_is_known_by_its_tokens_and_not_by_its_name():
+    text = "<|user|>\nHi<|end|>\n<|assistant|>\n"
+    assert Tokenizer(changed("phi-3")).encode(text) == [1, 32010, 6324, 32007, 32001]
+    other = Tokenizer(changed("llama-spm") | {"general.name": "Delphi3"})
+    assert other.decode(other.encode("</s>\nHi")) == "\nHi"
+
+
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3", "falcon"])
 def test_generated_text_matches_llama_cpp(name, tmp_path):
     """Llama's runs of spaces all have the same score, and Phi-3's markers swallow whitespace."""

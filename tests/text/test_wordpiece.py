@@ -10,8 +10,8 @@ import pytest
 from qcandle import QcandleError
 from qcandle.loaders.gguf import read_gguf
 from qcandle.text.export import export_tokenizer
+from qcandle.text.keys import EMBEDDED
 from qcandle.text.tokenizer import Tokenizer
-from qcandle.text.vocabulary import EMBEDDED
 from tests.support.oracles import llama_cpp_folder
 from tests.support.vocabularies import (
     exported,
@@ -82,7 +82,7 @@ def test_text_and_control_tokens():
     assert 102 not in tokenizer.encode("a [SEP]", add_special=False, parse_special=False)
 
 
-def test_the_config_has_the_last_word_on_case(tmp_path):
+def test_the_config_decides_on_case(tmp_path):
     shutil.copytree(checkpoint(UNCASED), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     save(tmp_path, tokenizer_config={"do_lower_case": False, "strip_accents": True})
     text = "Hello café"
