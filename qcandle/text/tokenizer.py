@@ -39,6 +39,7 @@ class Tokenizer:
         self.bos_id: int | None = vocabulary.bos_id
         self.eos_id: int | None = vocabulary.eos_id
         self.end_ids: frozenset[int] = vocabulary.end_ids  # each of them ends generation
+        self.suppressed_ids: frozenset[int] = vocabulary.suppressed_ids  # the model is not to generate these
         self.control_ids: frozenset[int] = frozenset(vocabulary.control.values())
 
         found_by_encoder = vocabulary.embedded or vocabulary.algorithm == Algorithm.WORDPIECE

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from qcandle import QcandleError
+from qcandle import QcandleError, load
 from qcandle.text.export import export_tokenizer
 from qcandle.text.tokenizer import Tokenizer
+from tests.support.scripted import scripted_model
 from tests.support.vocabularies import (
     byte_level_spec,
     exported,
@@ -64,6 +65,15 @@ def test_more_end_tokens_than_gguf_has_keys_for(tmp_path, caplog):
     ends = [ID[token] for token in CONTROL[1:]]
     tokenizer, _ = exported(tmp_path, SPEC, generation_config={"eos_token_id": ends})
     assert tokenizer.end_ids == set(ends) and "also stops on <stop4>" in caplog.text
+
+
+def test_suppressed_tokens_are_carried_and_never_generated(tmp_path):
+    tokenizer, metadata = exported(tmp_path, SPEC, generation_config={"suppress_tokens": [97, COUNT]})
+    assert tokenizer.suppressed_ids == {97}
+    key = "tokenizer.ggml.suppress_tokens"
+    for name, keys in (("free", {}), ("suppressed", {key: metadata[key]})):
+        model = load(scripted_model(tmp_path / f"{name}.gguf", ["a"], metadata=keys))
+        assert (model.generate("x", max_tokens=1, temperature=0).tokens == [97]) == (name == "free")
 
 
 def test_ids_written_as_text_or_floats_count(tmp_path):

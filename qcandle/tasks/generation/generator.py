@@ -87,6 +87,8 @@ class Generator:
             raise QcandleError("The chat template made an empty prompt. Choose another with --chat-template.")
         for token in settings.logit_bias:
             checked_number("logit_bias", token, int, 0, len(self.tokenizer) - 1)
+        if suppressed := self.tokenizer.suppressed_ids:
+            settings = settings.updated({"logit_bias": {**dict.fromkeys(suppressed, -100), **settings.logit_bias}})
         if grammar is None and settings.json_schema is not None:
             from qcandle.tasks.generation.grammar import json_rule
 
