@@ -14,7 +14,8 @@ import numpy as np
 
 import qcandle
 from qcandle.measure.benchmark import Benchmark, Workload
-from qcandle.runtime.engine import Feed, Sequence
+from qcandle.runtime.engine import Feed
+from qcandle.runtime.sequence import Sequence
 from qcandle.tasks.generation.drafters import DraftModel
 from qcandle.tasks.generation.sampler import Sampler
 from qcandle.tasks.generation.settings import SamplingSettings

@@ -15,7 +15,8 @@ from random_models import random_model
 from qcandle import models
 from qcandle.measure.benchmark import Benchmark, Workload
 from qcandle.runtime import devices
-from qcandle.runtime.engine import Feed, Sequence
+from qcandle.runtime.engine import Feed
+from qcandle.runtime.sequence import Sequence
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))

@@ -1,22 +1,24 @@
 """The parts of a loaded model. `Model`, the command line and the server are views of these."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from qcandle import models
 from qcandle.api import resolve
 from qcandle.base import forking
-from qcandle.base.checks import checked_number
+from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.backend import KVType
 from qcandle.loaders.model_file import ModelFile
+from qcandle.models.pooling import EmbeddingSettings
+from qcandle.program.state import KVType
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Engine
+from qcandle.runtime.scheduler import Scheduler
+from qcandle.tasks.embedding import Embedder
 from qcandle.tasks.generation.drafters import Drafter, DraftModel, Lookup
 from qcandle.tasks.generation.generator import Generator
-from qcandle.tasks.generation.scheduler import Scheduler
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.tasks.generation.speculation import Speculator
 from qcandle.text.template import ChatTemplate
@@ -26,22 +28,62 @@ Location = str | os.PathLike[str]
 
 
 class LoadedModel:
-    def __init__(self, file: ModelFile, engine: Engine, scheduler: Scheduler, template: tuple[Any, Any]) -> None:
+    """`engine` runs the program that the file is meant for. Another is loaded when it is first needed."""
+
+    def __init__(
+        self, file: ModelFile, start: Callable[[str], Engine], parallel: int, drafters: list[Drafter],
+        template: tuple[Any, Any],
+    ) -> None:  # fmt: skip
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
-        self.engine, self.scheduler, self._template = engine, scheduler, template
+        self._start: Callable[[str], Engine] | None = start  # it holds the file open
+        self._parallel, self._template = parallel, template
+        self._drafters, self._engines = drafters, dict[str, Engine]()
+        self.engine = self.engine_for(models.main_program(file))
+
+    def engine_for(self, program: str) -> Engine:
+        """It may compile kernels, which no cached property may do."""
+        if program not in self._engines:
+            if not self._start:
+                raise QcandleError("The model is closed. Load it again.")
+            self._engines.setdefault(program, self._start(program))
+        return self._engines[program]
 
     @forking.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.metadata)  # on first use: logits need none
 
-    @forking.cached_property
+    @property
     def generator(self) -> Generator:
-        template = ChatTemplate(self.tokenizer, self.metadata, *self._template)
-        defaults = SamplingSettings.recommended(self.metadata)
-        return Generator(self.engine, self.scheduler, self.tokenizer, template, defaults)
+        self.engine_for("decoder")
+        return self._generator
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.generator.scheduler
+
+    @property
+    def embedder(self) -> Embedder:
+        self.engine_for("encoder")
+        return self._embedder
+
+    @forking.cached_property
+    def _generator(self) -> Generator:
+        engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
+        scheduler = Scheduler(engine, self._parallel, Speculator(self._drafters) if self._drafters else None)
+        return Generator(engine, scheduler, self.tokenizer, template, SamplingSettings.recommended(self.metadata))
+
+    @forking.cached_property
+    def _embedder(self) -> Embedder:
+        engine = self._engines["encoder"]
+        return Embedder(engine, self.tokenizer, EmbeddingSettings.read(self.name, self.metadata, engine.causal))
 
     def close(self) -> None:
-        self.scheduler.close()
+        """Generations that have not finished fail at their next step."""
+        self._start = None
+        for engine in self._engines.values():
+            engine.close()
+        for drafter in self._drafters:
+            drafter.close()
 
     def __enter__(self) -> Self:
         return self
@@ -69,9 +111,15 @@ def load_model(
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
-    threads = None if threads is None else checked_number("threads", threads, int, 1)  # a conversion uses them too
+    threads = checked_threads(threads)  # a conversion uses them too
     file = resolve.open_model(model, tokenizer, threads, norm_eps=norm_eps, rope_base=rope_base)
-    program, context = models.build(file, context)
+    main = models.main_program(file)
+    program, length = models.build(file, context, main)
+
+    def start(name: str) -> Engine:
+        chosen = program if name == main else models.build(file, length, name)[0]
+        return create_engine(chosen, length, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers)
+
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft is not None:
         small = resolve.open_model(draft, threads=threads)
@@ -81,8 +129,6 @@ def load_model(
                 "Use a smaller model of the same family."
             )
         small_program, small_context = models.build(small)
-        engine = create_engine(small_program, min(context, small_context), device=device, threads=threads)
+        engine = create_engine(small_program, min(length, small_context), device=device, threads=threads)
         drafters.append(DraftModel(engine, len(file.metadata["tokenizer.ggml.tokens"])))
-    engine = create_engine(program, context, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers)
-    scheduler = Scheduler(engine, parallel, Speculator(drafters) if drafters else None)
-    return LoadedModel(file, engine, scheduler, (chat_template, template_args))
+    return LoadedModel(file, start, parallel, drafters, (chat_template, template_args))

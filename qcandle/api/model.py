@@ -8,7 +8,8 @@ import numpy as np
 from qcandle.api import resolve
 from qcandle.api.loaded import LoadedModel, Location, load_model
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.backend import KVType
+from qcandle.models.pooling import Pooling
+from qcandle.program.state import KVType
 from qcandle.tasks.generation.generator import Prompt
 from qcandle.tasks.generation.result import Completion
 from qcandle.text.messages import Message
@@ -59,7 +60,16 @@ class Model:
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocabulary], from position 0."""
-        return self._loaded.engine.logits(ids)
+        return self._loaded.engine_for("decoder").logits(ids)
+
+    def embed(self, texts: Iterable[str], pooling: Pooling | None = None, normalize: bool | None = None) -> Any:
+        """float32 [len(texts), width]. `pooling` is mean, cls, last or none; None follows the checkpoint.
+
+        With "none" the result is a list of [tokens, width] arrays. A text that is too long is cut, with a warning.
+        """
+        embedder = self._loaded.embedder
+        vectors = list(embedder.embed(texts, pooling, normalize))
+        return vectors if pooling == "none" else np.array(vectors, np.float32).reshape(-1, embedder.width)
 
     def close(self) -> None:
         """Frees the weights, the caches and the threads."""

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from qcandle.base import forking, system
 from qcandle.base.errors import QcandleError
 from qcandle.jit import isa
+from qcandle.kernels.backend import run_rows
 from qcandle.kernels.cpu import CpuBackend
-from qcandle.program.ops import Activations, Dense, Linear, Program
+from qcandle.program.ops import Activations, Dense, Linear, Projection
+from qcandle.program.program import Program
 from qcandle.quant import formats
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
@@ -55,11 +57,10 @@ class QuantizedWeights:
             if self._backend is None:
                 with forking.postponed():
                     isa.current()  # imports LLVM
-                source = Activations(self.shape[1])
-                self._backend = CpuBackend(
-                    Program((Linear((Activations(self.shape[0]),), source, (Dense(self._tensor),)),), source)
-                )
-            return self._backend.apply(inputs.reshape(-1, self.shape[1])).reshape(*inputs.shape[:-1], self.shape[0])
+                out, source = map(Activations, self.shape)
+                self._backend = CpuBackend(Program.of(Linear((out,), source, (Projection((Dense(self._tensor),)),))))
+            (result,) = run_rows(self._backend, [inputs.reshape(-1, self.shape[1])])
+        return result.reshape(*inputs.shape[:-1], self.shape[0])
 
 
 def quantize(array: ArrayLike, quant: str) -> QuantizedWeights:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcandle.calibration.stream import Stream, query_blocks
-from qcandle.calibration.workers import Workers
-from qcandle.kernels.reference import ops
-from qcandle.program.ops import Activations, Attention, Linear, Norm, Op, Program
+from qcandle.calibration.stream import Stream
+from qcandle.calibration.workers import Workers, runs
+from qcandle.kernels.reference.attention import attention_weights, rotate
+from qcandle.kernels.reference.stateless import normalize
+from qcandle.program.ops import Activations, Attention, Linear, Norm, Op
+from qcandle.program.program import Program
 
+_QUERIES = 64  # per block, which skips the keys after it
 FLOOR = 0.1  # every token, and every row of a head, also counts for this share of the median one
 
 
@@ -35,25 +38,26 @@ class Stakes:
 def gradients(op: Attention, outer: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
     """Of `(output * outer).sum()`, for one chunk. A soft cap's slope is taken to be one."""
     positions = np.arange(len(q))
-    q, k = ops.rotate(q, op, positions), ops.rotate(k, op, positions)
+    q, k = rotate(q, op, positions), rotate(k, op, positions)
     keys, values = k.transpose(1, 0, 2), v.reshape(k.shape).transpose(1, 0, 2)
     to_q, to_k, to_v = np.empty_like(q), np.zeros_like(keys), np.zeros_like(values)
 
     def by_head(rows: np.ndarray) -> np.ndarray:
         """[key heads, query heads of each * rows, head size]"""
-        grouped = rows.reshape(len(rows), len(keys), -1, op.head_size)
-        return grouped.transpose(1, 2, 0, 3).reshape(len(keys), -1, op.head_size)
+        grouped = rows.reshape(len(rows), len(keys), -1, op.cache.key_size)
+        return grouped.transpose(1, 2, 0, 3).reshape(len(keys), -1, op.cache.key_size)
 
-    for block, seen in query_blocks(len(q)):
-        weights, given = ops.attention_weights(op, q[block], k[seen]), by_head(outer[block])
+    for block in runs(len(q), _QUERIES):
+        seen = slice(block.stop)
+        weights, given = attention_weights(op, q[block], k[seen]), by_head(outer[block])
         weights = weights.reshape(len(keys), -1, weights.shape[-1])
         scores = given @ values[:, seen].transpose(0, 2, 1)
         scores -= np.einsum("hqk,hqk->hq", scores, weights)[..., None]
         scores *= weights
-        to_q[block] = (scores @ keys[:, seen]).reshape(q.shape[1], -1, op.head_size).transpose(1, 0, 2)
+        to_q[block] = (scores @ keys[:, seen]).reshape(q.shape[1], -1, op.cache.key_size).transpose(1, 0, 2)
         to_k[:, seen] += scores.transpose(0, 2, 1) @ by_head(q[block])
         to_v[:, seen] += weights.transpose(0, 2, 1) @ given
-    turned = (ops.rotate(x * np.float32(op.scale), op, -positions) for x in (to_q, to_k.transpose(1, 0, 2)))
+    turned = (rotate(x * np.float32(op.scale), op, -positions) for x in (to_q, to_k.transpose(1, 0, 2)))
     return [x.reshape(len(q), -1) for x in (*turned, to_v.transpose(1, 0, 2))]
 
 
@@ -79,7 +83,11 @@ def _head_costs(gradient: np.ndarray, size: int) -> np.ndarray:
 def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[Stakes] | None:
     """For each matrix of an op that `stream` has just run, if it makes the inputs of an attention."""
     norms = {other.outs[0]: other for other in program.ops if isinstance(other, Norm) and other.x in op.outs}
-    for attention in program.attentions:
+    for attention in program.ops:
+        if not (
+            isinstance(attention, Attention) and attention.k and attention.v and attention.k.width == attention.v.width
+        ):
+            continue
         inputs = attention.q, attention.k, attention.v
         if isinstance(op, Linear) and op.outs == tuple(norms[x].x if x in norms else x for x in inputs):
             break
@@ -87,7 +95,7 @@ def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[
         return None
 
     def value(x: Activations, chunk: slice) -> np.ndarray:
-        return ops.normalize(stream.values[norms[x].x][chunk], norms[x].norm) if x in norms else stream.values[x][chunk]
+        return normalize(stream.values[norms[x].x][chunk], norms[x].norm) if x in norms else stream.values[x][chunk]
 
     def work(chunk: slice) -> tuple[np.ndarray, ...]:
         noise = np.random.default_rng(chunk.start).random((stream.length, attention.q.width), np.float32) - 0.5
@@ -96,7 +104,11 @@ def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[
             gradient * np.resize(norms[x].norm.weight, x.width) if x in norms else gradient
             for x, gradient in zip(inputs, found, strict=True)
         )
-        return _head_costs(q, attention.head_size), _head_costs(k, attention.head_size), *map(_token_costs, (k, v))
+        return (
+            _head_costs(q, attention.cache.key_size),
+            _head_costs(k, attention.cache.key_size),
+            *map(_token_costs, (k, v)),
+        )
 
     q_heads, k_heads, k_tokens, v_tokens = zip(*workers.each(work, len(stream), stream.length), strict=True)
     return [

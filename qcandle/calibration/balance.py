@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcandle.base import report
-from qcandle.calibration.stream import Piece, Stream, Vector, named_program, observe
+from qcandle.calibration.stream import Piece, Vector, named_program, observe
 from qcandle.calibration.workers import Workers
 from qcandle.loaders.model_file import ModelFile
-from qcandle.program.ops import Linear, Program
+from qcandle.program.ops import Linear
+from qcandle.program.program import Program
 from qcandle.quant.formats import F32, Q8_0
 from qcandle.quant.tensor import Tensor
 
@@ -37,9 +38,14 @@ class _Link:
 
 def _links(program: Program, names: Collection[str]) -> Iterator[_Link]:
     """The output's norm is left alone, since it also gives the model's embeddings."""
-    readers = Counter(value for op in program.ops for value in op.inputs.values())
+    readers = Counter(value for op in program.ops for value in op.inputs)
     linears = [op for op in program.ops[:-1] if isinstance(op, Linear)]
-    gated = {op.outs[0]: op for op in linears if op.gated and not op.cap and not op.residual}
+    gated = {  # the outputs that are proportional to their up matrix's rows
+        out: each.layers[1]
+        for op in linears
+        for out, each in zip(op.outs, op.projections, strict=True)
+        if len(each.layers) == 2 and each.epilogue.ends_with("multiply", 1)
+    }
     for op in linears:
         pieces = [matrix for matrix in op.matrices if isinstance(matrix, Piece) and matrix.name in names]
         if len(pieces) < len(op.matrices):
@@ -50,7 +56,7 @@ def _links(program: Program, names: Collection[str]) -> Iterator[_Link]:
             if len(makers) == len(vectors):
                 yield _Link(pieces, makers)
         elif op.x in gated and readers[op.x] == 1:
-            up = gated[op.x].layers[1]
+            up = gated[op.x]
             if up.bias is None and isinstance(up.weight, Piece) and up.weight.name in names:
                 yield _Link(pieces, [up.weight])
 
@@ -95,5 +101,5 @@ def rescaled(file: ModelFile, names: Collection[str], chunks: np.ndarray, worker
 
     with report.progress("Balancing channels", 1) as advance:
         sample = chunks[:: max(1, len(chunks) // SURVEY[0])][: SURVEY[0], : SURVEY[1]]
-        observe(program, Stream(sample, workers), visit, advance)
+        observe(program, sample, workers, visit, advance)
     return {name: _scaled(file.tensors[name], rows[name], columns[name]) for name in rows}

@@ -13,8 +13,10 @@ from qcandle.base.errors import QcandleError
 from qcandle.calibration import seeds
 from qcandle.converter.writer import lay_out
 from qcandle.loaders.model_file import ModelFile
+from qcandle.program.state import StateLayout
 from qcandle.runtime.devices import create_engine
-from qcandle.runtime.engine import Feed, Sequence
+from qcandle.runtime.engine import Feed
+from qcandle.runtime.sequence import Sequence
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
@@ -48,7 +50,7 @@ def generate(draft: ModelFile, count: int, seed: int, threads: int | None) -> li
     prompts, random, tokens = _prompts(draft, tokenizer), np.random.default_rng(seed), list[int]()
     length = min(max(-(-count // len(prompts)), SHORTEST), LONGEST, context)
     passages = [prompt[: length - 1] for prompt in islice(cycle(prompts), -(-count // length))]
-    together = max(8, CACHE_BYTES // sum(4 * op.k.width * length for op in program.attentions))
+    together = max(8, CACHE_BYTES // StateLayout(program.states).sequence_bytes(length))
     ends = [id for id in tokenizer.end_ids if id < len(tokenizer)]
     with (
         contextlib.closing(create_engine(program, context, device="cpu", threads=threads)) as engine,

@@ -8,7 +8,7 @@ import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
-from qcandle.calibration.stream import Piece, Stream, named_program, observe
+from qcandle.calibration.stream import Piece, named_program, observe
 from qcandle.calibration.workers import Workers
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders import binary, gguf
@@ -37,7 +37,7 @@ class Importance:
                 self.sums.setdefault(name, np.zeros((experts, tensor.columns)))[first // tensor.shape[-2]] += squares
                 self.counts.setdefault(name, np.zeros((experts, 1)))[first // tensor.shape[-2]] += len(x)
 
-        observe(named_program(file)[0], Stream(chunks, workers), visit, advance)
+        observe(named_program(file)[0], chunks, workers, visit, advance)
 
     def write(self, path: str | os.PathLike[str], dataset: str, chunks: int, length: int) -> None:
         """A tied embedding is left out: weighted for its use as the output matrix, it would suffer as a table."""

@@ -21,7 +21,7 @@ from qcandle.calibration.workers import Workers, runs
 from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan
 from qcandle.loaders.model_file import ModelFile
-from qcandle.program.ops import Linear, Op
+from qcandle.program.ops import Activations, Linear, Op
 from qcandle.quant.formats import BlockFormat
 from qcandle.quant.tensor import Tensor
 
@@ -30,12 +30,20 @@ FOLLOWED = 8192  # tokens that also go through the original. A fit learns only t
 SLAB, HEADS = 512, 32  # rows per task, or heads if they are rounded as such
 
 
+def _residual(op: Linear) -> Activations | None:
+    """What the op's one product is added to, if that is all that its epilogue does."""
+    (first, *others), epilogue = op.projections, op.projections[0].epilogue
+    plain = not others and len(first.layers) == len(epilogue.instructions) == 1 and epilogue.ends_with("add", 1)
+    return first.operands[0] if plain and first.operands and isinstance(first.operands[0], Activations) else None
+
+
 class _Calibration:
     def __init__(
         self, formats: dict[str, BlockFormat], file: ModelFile, chunks: np.ndarray, workers: Workers, spool: Spool
     ) -> None:
         self.program, _ = named_program(file)
-        self.original, self.quantized = Stream(chunks[: FOLLOWED // chunks.shape[1]], workers), Stream(chunks, workers)
+        self.original = Stream(self.program, chunks[: FOLLOWED // chunks.shape[1]], workers)
+        self.quantized = Stream(self.program, chunks, workers)
         self.formats, self.workers = formats, workers
         self.results = {name: spool.reserve(format, file.tensors[name].shape) for name, format in formats.items()}
 
@@ -82,13 +90,13 @@ class _Calibration:
     def _fit(self, op: Linear, piece: Piece, x: np.ndarray, stakes: Stakes) -> tuple[np.ndarray, Fit]:
         """The inputs, weighted by how much their errors matter, and the fit."""
         workers, followed = self.workers, slice(len(self.original))
-        if op.residual is None or op.activation or op.cap or op.gated:
+        if (added := _residual(op)) is None:
             x = stakes.weigh(x, workers)
             return x, Fit.to_inputs(x[followed], stakes.weigh(self.original.inputs(op), workers), workers)
         # What is added to the residual can make up for the residual's own errors. A few tokens there are hundreds of
         # times the rest. A norm follows, which would make their errors count for as much less, but these are the tokens
         # that attention rests on. They get the weight in between.
-        residual, bias = self.quantized.values[op.residual], op.layers[0].bias
+        residual, bias = self.quantized.values[added], op.projections[0].layers[0].bias
         columns = (piece.column_power() * piece.rows).astype(np.float32)
         size = np.sqrt(np.einsum("ij,ij->i", residual, residual) + np.einsum("ij,ij,j->i", x, x, columns))[:, None]
         emphasis = np.sqrt((size.mean() + 1e-30) / (size + 1e-3 * size.mean() + 1e-30))

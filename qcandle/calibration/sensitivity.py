@@ -17,7 +17,7 @@ from qcandle.base import report
 from qcandle.calibration.compensation import compensate
 from qcandle.calibration.covariance import ROUNDING, Covariance
 from qcandle.calibration.layers import EMBEDDING
-from qcandle.calibration.stream import Piece, Stream, named_program, observe
+from qcandle.calibration.stream import Piece, named_program, observe
 from qcandle.calibration.workers import Workers
 from qcandle.converter.encode import encode
 from qcandle.loaders.model_file import ModelFile
@@ -26,7 +26,8 @@ from qcandle.quant import codec
 from qcandle.quant.formats import F32, Q8_0, BlockFormat
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.devices import create_engine
-from qcandle.runtime.engine import Feed, Sequence
+from qcandle.runtime.engine import Feed
+from qcandle.runtime.sequence import Sequence
 
 OUTPUT = "output.weight"
 
@@ -85,7 +86,7 @@ def _survey(
                         as_table(values, format, data)
 
     with report.progress("Measuring each type's error", 1) as advance:
-        observe(named_program(file)[0], Stream(chunks, workers), visit, advance)
+        observe(named_program(file)[0], chunks, workers, visit, advance)
     if EMBEDDING in choices and EMBEDDING not in errors:
         values = _sample(file.tensors[EMBEDDING])
         for format in choices[EMBEDDING]:

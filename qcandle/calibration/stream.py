@@ -1,24 +1,25 @@
-"""Runs a program one op at a time over all the calibration tokens, so that memory follows one layer."""
+"""Has a backend run a program one op at a time over all the calibration tokens, so that memory follows one layer."""
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from qcandle import models
-from qcandle.base.errors import QcandleError
+from qcandle.base.errors import NonFiniteError, QcandleError
 from qcandle.calibration.workers import Workers, runs
 from qcandle.converter.encode import encode
-from qcandle.kernels.backend import Batch, Span
+from qcandle.kernels.backend import run_rows
 from qcandle.kernels.cpu import CpuBackend
-from qcandle.kernels.reference import ops
+from qcandle.kernels.reference import ReferenceBackend
 from qcandle.loaders.model_file import ModelFile
-from qcandle.program.ops import Activations, Attention, Dense, Experts, Linear, Op, Program
+from qcandle.program.ops import Activations, Embed, Experts, Linear, Norm, Op, Projection
+from qcandle.program.program import Program
 from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
-
-_QUERIES = 64  # per block of attention, which skips the keys after it
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.sequence import Sequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,105 +86,94 @@ def working_bytes(program: Program, tokens: int) -> int:
 
 
 class Stream:
-    """The values that are live at one point of a program, for token ids [chunks, length]."""
+    """The values that are live at one point of a program, for token ids [chunks, length].
 
-    def __init__(self, chunks: np.ndarray, workers: Workers) -> None:
+    The CPU backend computes them, and so rounds inputs as it will in use.
+    """
+
+    def __init__(self, program: Program, chunks: np.ndarray, workers: Workers) -> None:
         self.values: dict[Activations, np.ndarray] = {}
-        self._tokens, self.length, self._workers = chunks.ravel(), chunks.shape[1], workers
+        self._chunks, self.length, self._workers = chunks, chunks.shape[1], workers
+        first = {state: op for op in reversed(program.ops) for state in op.states}
+        # An op that reads another's state runs after that one again, whose inputs therefore stay.
+        self._writers = {op: first[state] for op in program.ops for state in op.states if first[state] is not op}
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return self._chunks.size
 
     def inputs(self, op: Linear) -> np.ndarray:
-        x, norm = self.values[op.x], op.norm
-        return x if norm is None else self._workers.rows(lambda part: ops.normalize(x[part], norm), x.shape)
+        if op.norm is None:
+            return self.values[op.x]
+        return self._on_rows(Norm((Activations(op.x.width, op.x.selected),), op.x, op.norm), self.values)[0]
 
     def run(self, op: Op, visit: Visit | None = None, last: bool = False) -> None:
         """Adds the op's outputs to the values. The `last` op is only visited, since logits would be huge."""
-        if isinstance(op, Linear):
-            others = self._visit(visit, list(op.matrices), self.inputs(op)) if visit else {}
-            layers = tuple(replace(layer, weight=others.get(layer.weight, layer.weight)) for layer in op.layers)
-            for index, out in enumerate(() if last else op.outs):
-                part = replace(op, outs=(out,), layers=layers if op.gated else layers[index : index + 1])
-                self.values[out] = self._linear(part, self.values[op.x])
-                if op.residual:
-                    self.values[out] += self.values[op.residual]
-        elif isinstance(op, Experts):
-            self.values[op.outs[0]] = self._experts(op, visit)
+        if isinstance(op, Linear) and visit:
+            op = self._visited(op, visit, self.inputs(op))
+        if last:
+            return
+        if isinstance(op, Experts):
+            results = [self._experts(op, visit)]
         else:
-            shape = len(self), op.outs[0].width
-            self.values[op.outs[0]] = self._workers.rows(lambda chunk: self._on_chunk(op, chunk), shape, self.length)
+            results = self._on_sequences(op) if op.needs_every_row else self._on_rows(op, self.values)
+        self.values |= zip(op.outs, results, strict=True)
 
     def keep(self, live: list[Activations]) -> None:
-        self.values = {value: self.values[value] for value in live}
+        kept = {*live, *(value for op in self._writers.values() for value in op.inputs)}
+        self.values = {value: rows for value, rows in self.values.items() if value in kept}
 
-    def _on_chunk(self, op: Op, chunk: slice) -> np.ndarray:
-        values = {value: self.values[value][chunk] for value in op.inputs.values()}
-        if isinstance(op, Attention):
-            return attend(op, values[op.q], values[op.k], values[op.v])
-        return ops.run(op, values, Batch([Span(self._tokens[chunk].tolist(), 0, self.length, {})]))[0]
-
-    def _linear(self, op: Linear, x: np.ndarray) -> np.ndarray:
-        """Its one output, before any residual. The CPU backend runs it, and rounds inputs as it will in use."""
-        source = Activations(x.shape[1])
-        program = Program((replace(op, outs=(Activations(op.outs[0].width),), x=source, residual=None),), source)
+    def _on_rows(self, op: Op, values: Mapping[Activations, np.ndarray]) -> list[np.ndarray]:
+        program = Program.of(op)
         with contextlib.closing(CpuBackend(program, threads=self._workers.threads)) as backend:
-            return backend.apply(x)
+            return run_rows(backend, [values[value] for value in program.inputs.values()])
+
+    def _on_sequences(self, op: Op) -> list[np.ndarray]:
+        """The numpy backend looks up embeddings, since it does so without loading the table."""
+        program = Program.of(*filter(None, [self._writers.pop(op, None), op]))
+        backend = (
+            ReferenceBackend(program) if isinstance(op, Embed) else CpuBackend(program, "f16", self._workers.threads)
+        )
+        results = [np.full((len(self), out.width), np.nan, np.float32) for out in op.outs]
+        with contextlib.closing(Engine(program, backend, self.length)) as engine:
+            for chunk, rows in zip(self._chunks.tolist(), runs(len(self), self.length), strict=True):
+                inputs = {name: self.values[value][rows] for name, value in program.inputs.items()}
+                with contextlib.suppress(NonFiniteError):  # the next matrix's visit names the place
+                    (outputs,) = engine.run([Feed(Sequence(), chunk, len(chunk), inputs=inputs)])
+                    for result, values in zip(results, outputs.values(), strict=True):
+                        result[rows] = values
+        return results
 
     @staticmethod
-    def _visit(visit: Visit, matrices: list[Tensor], x: np.ndarray) -> Mapping[Tensor, Tensor]:
-        pieces = [matrix for matrix in matrices if isinstance(matrix, Piece)]
+    def _visited(op: Linear, visit: Visit, x: np.ndarray) -> Linear:
+        """The op with whatever matrices the visit puts in place of its own."""
+        pieces = [matrix for matrix in op.matrices if isinstance(matrix, Piece)]
         if not max(-x.min(initial=0), x.max(initial=0)) < 1e15:
             raise QcandleError(
                 f"The inputs of {pieces[0].name} are not finite, so the weights before it are damaged. "
                 "Download the model again."
             )
-        return visit(pieces, x) or {}
+        others = visit(pieces, x) or {}
+        return op.substituted(lambda value: others.get(value, value) if isinstance(value, Tensor) else value)
 
     def _experts(self, op: Experts, visit: Visit | None) -> np.ndarray:
-        """Each expert is visited with the tokens that are routed to it, which may be none."""
-        ready: dict[tuple[Tensor, int | None], Tensor] = {}
-        unseen = set(range(op.scores.width))
-
-        def prepare(matrices: tuple[Tensor, ...], expert: int, x: np.ndarray) -> None:
-            pieces = [matrix.slice(expert * matrix.shape[1], (expert + 1) * matrix.shape[1]) for matrix in matrices]
-            others = self._visit(visit, pieces, x) if visit else {}
-            for matrix, piece in zip(matrices, pieces, strict=True):
-                ready[matrix, expert] = others.get(piece, piece)
-
-        def multiply(x: np.ndarray, matrix: Tensor, expert: int | None) -> np.ndarray:
-            assert expert is not None
-            unseen.discard(expert)
-            if (matrix, expert) not in ready:
-                prepare((op.down,) if matrix is op.down else (op.gate, op.up), expert, x)
-            weights = ready.pop((matrix, expert))
-            return self._linear(
-                Linear((Activations(weights.rows),), Activations(weights.columns), (Dense(weights),)), x
-            )
-
-        out = ops.experts(op, self.values[op.x], self.values[op.scores], multiply)
-        for expert in sorted(unseen):
-            for matrices in ((op.gate, op.up), (op.down,)):
-                prepare(matrices, expert, np.empty((0, matrices[0].columns), np.float32))
+        """Each expert is two linear ops, which are visited with the tokens that are routed to it, even if none are."""
+        out = np.zeros((len(self), op.outs[0].width), np.float32)
+        for expert in range(op.experts):
+            rows, ranks = np.nonzero(self.values[op.chosen] == expert)
+            x, (up, down) = self.values[op.x][rows], op.expert(expert)
+            for projection in (up, Projection((down,))):
+                result, source = map(Activations, projection.layers[0].weight.shape)
+                linear = Linear((result,), source, (projection,))
+                (x,) = self._on_rows(self._visited(linear, visit, x) if visit else linear, {source: x})
+            out[rows] += self.values[op.weights][rows, ranks, None] * x
         return out
 
 
-def query_blocks(length: int) -> list[tuple[slice, slice]]:
-    """Runs of a chunk's queries, each with the keys that it can see."""
-    return [(block, slice(block.stop)) for block in runs(length, _QUERIES)]
-
-
-def attend(op: Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    """Of one chunk, from an empty context."""
-    positions = np.arange(len(q))
-    q, k = ops.rotate(q, op, positions), ops.rotate(k, op, positions)
-    v = v.reshape(k.shape)
-    return np.concatenate([ops.attend(op, q[block], k[seen], v[seen]) for block, seen in query_blocks(len(q))])
-
-
-def observe(program: Program, stream: Stream, visit: Visit, advance: Callable[[float], None]) -> None:
+def observe(
+    program: Program, chunks: np.ndarray, workers: Workers, visit: Visit, advance: Callable[[float], None]
+) -> None:
     """Runs the whole program. `advance` gets each op's share of the work."""
-    total = sum(map(cost, program.ops))
+    stream, total = Stream(program, chunks, workers), sum(map(cost, program.ops))
     for op, live in program.live_values():
         stream.run(op, visit, last=op is program.ops[-1])
         stream.keep(live)

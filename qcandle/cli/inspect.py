@@ -16,6 +16,7 @@ from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
+from qcandle.program.state import StateLayout
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
@@ -88,8 +89,8 @@ def _overview(file: ModelFile) -> Facts:
 
 def _memory(file: ModelFile) -> Facts:
     """Weights count as they are held once loaded, which for the widened types is more than in the file."""
-    program, context = models.build(file)
-    cache = program.bytes_per_token(context) - program.bytes_per_token(0)
+    program, context = models.build(file, program=models.main_program(file))
+    cache = StateLayout(program.states).sequence_bytes(context)
     return {"weights": sum(t.running_bytes for t in file.tensors.values()), "kv_cache": cache, "context": context}
 
 

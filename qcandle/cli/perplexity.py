@@ -8,7 +8,7 @@ from qcandle.base import report
 from qcandle.base.errors import QcandleError
 from qcandle.cli import options, texts
 from qcandle.cli.listing import table
-from qcandle.kernels.backend import KVType
+from qcandle.program.state import KVType
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

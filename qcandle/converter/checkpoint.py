@@ -3,18 +3,19 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
+from qcandle.converter import sentence_transformers
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import ModelFile
 from qcandle.loaders.safetensors import read_safetensors
-from qcandle.models import ARCHITECTURES, build, rope, transforms
-from qcandle.models.architecture import Architecture, Weight
+from qcandle.models import ARCHITECTURES, as_metadata, build, rope, transforms
+from qcandle.models.architecture import Architecture, Weight, tensor_rows
 from qcandle.models.config_reader import ConfigReader
-from qcandle.models.hyperparameters import Hyperparameters
 from qcandle.models.weights import refuse_unused, take
 from qcandle.quant.tensor import Tensor
 
@@ -26,30 +27,28 @@ _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
 def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     """A validated model with no tokenizer. Matrices keep their stored type, and vectors are F32."""
     folder = Path(folder)
-    stored = dict(_plain_names(read_safetensors(folder)))
-    architecture, config = read_config(folder)
-    values = architecture.from_config(config)
+    checkpoint = read_safetensors(folder)
+    family, config = read_config(folder)
+    stored, values = dict(_plain_names(checkpoint, family)), family.from_config(config)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
-    settings = ConfigReader(str(folder), values, f"{architecture.name}.")
-    hp = Hyperparameters.read(settings)
+    model = family(ConfigReader(str(folder), values, f"{family.name}."))
 
     tied = config.flag("tie_word_embeddings", True)
-    for row in architecture.tensors(hp):
+    for row in (row for table in model.tables() for row in tensor_rows(*table)):
         sources = row.source.split("|")
         source = next((name for name in sources if name.replace("*", "0") in stored), None)
         if source or not row.optional or (row.name == "output.weight" and not tied):
-            tensors[row.name] = _converted(settings, hp, row, stored, source or sources[0])
+            tensors[row.name] = _converted(model.settings, row, stored, source or sources[0])
     refuse_unused(str(folder), stored)
     if "output.weight" in tensors and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
-    metadata = {settings.prefix + key: value for key, value in values.items()}
-    file = ModelFile(str(folder), {"general.architecture": architecture.name, **metadata}, tensors)
-    build(file)  # what would not load is not worth converting
+    file = ModelFile(str(folder), as_metadata(family, values) | sentence_transformers.metadata(folder, family), tensors)
+    build(file, program=family.programs[0])  # what would not load is not worth converting
     return file
 
 
-def read_config(folder: Path) -> tuple[Architecture, ConfigReader]:
+def read_config(folder: Path) -> tuple[type[Architecture], ConfigReader]:
     """The architecture and the text model's config. It needs no weights, so it can refuse before a download."""
     path = folder / "config.json"
     if not path.exists():
@@ -67,10 +66,12 @@ def read_config(folder: Path) -> tuple[Architecture, ConfigReader]:
     )
 
 
-def _plain_names(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Iterator[tuple[str, Tensor]]:
     """The text model's tensors without their wrappers' prefixes, and with a matrix for each expert."""
     for full_name, tensor in stored.items():
-        name = _WRAPPERS.sub("", full_name)
+        name = family.plain_name(_WRAPPERS.sub("", full_name))
+        if _EXTRAS.fullmatch(name) or re.fullmatch(family.ignored, name):
+            continue
         if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.rows:
             parts = fused[2].split("_")
             rows = tensor.shape[1] // len(parts)
@@ -78,17 +79,16 @@ def _plain_names(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
                 for index, part in enumerate(parts):
                     first = start + index * rows
                     yield f"{fused[1]}.{expert}.{part}_proj.weight", tensor.slice(first, first + rows)
-        elif not _EXTRAS.fullmatch(name):
+        else:
             yield name, tensor
 
 
-def _converted(
-    settings: ConfigReader, hp: Hyperparameters, row: Weight, stored: dict[str, Tensor], source: str
-) -> Tensor:
-    tensor = take(settings, stored, source, row.shape[::-1] if row.transform is transforms.transpose else row.shape)
-    if len(row.shape) == 1:
+def _converted(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:
+    tensor = take(settings, stored, source, row.source_shape or row.shape)
+    if row.is_array:
         tensor = transforms.as_float32(tensor)
-    return row.transform(hp, tensor) if row.transform else tensor
+    tensor = row.transform(tensor) if row.transform else tensor
+    return replace(tensor, shape=row.shape)  # less any axes of length one
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -75,7 +75,7 @@ class Place:
         )
 
 
-_VALUES, _DOWN, _OUT = "attn_v|attn_qkv", "ffn_down.*", "attn_output"
+_VALUES, _DOWN, _OUT = "attn_v|attn_qkv|attn_qkv_gate", "ffn_down.*", "attn_output"
 
 _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     # Tensors, mixes, the type they get, and when. The first rule that applies decides.

@@ -14,7 +14,8 @@ from qcandle.quant.tensor import Tensor
 
 Plan = dict[str, Format]
 
-_KEPT_PRECISE = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types")  # small, and everything depends on them
+_KEPT_PRECISE = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|ssm_conv1d")
+"""They are small, and everything depends on them."""
 
 
 def quantizable(name: str, tensor: Tensor) -> bool:

@@ -87,6 +87,6 @@ def open_source(path: Path, tokenizer: str | os.PathLike[str] | None = None, **s
                 f"{tokenizer} has {count:,} tokens, but {file.name} has only {embedding.rows:,} embedding rows. "
                 "Use the model's own tokenizer."
             )
-        replaced = re.compile(r"tokenizer\.(?!chat_template)")  # a template stays unless the tokenizer brings one
+        replaced = re.compile(r"tokenizer\.(?!chat_template|ggml\.token_type_count)")  # unless the tokenizer has them
         file.metadata = {key: value for key, value in file.metadata.items() if not replaced.match(key)} | keys
     return file

@@ -108,6 +108,16 @@ class Machine(Code):
             series = self.fma(series, rest, coefficient)
         return (x < -87.0).where(0.0, series * (shifted.view(I32) + 127 << 23).view(F32))
 
+    def log(self, x: Value) -> Value:
+        """Within 3e-7, for positive normal numbers. NaN stays NaN."""
+        twos = (x.view(I32) - 0x3F3504F3).shift_signed(23)  # leaves a factor between the roots of 1/2 and of 2
+        rest = (x.view(I32) - (twos << 23)).view(F32)
+        ratio = (rest - 1.0) / (rest + 1.0)
+        series = self.typed(x.type, 2 / 9)
+        for coefficient in (2 / 7, 2 / 5, 2 / 3, 2.0):
+            series = self.fma(series, ratio * ratio, coefficient)
+        return self.fma(twos.to(F32), 0.6931471805599453, series * ratio) + x * 0.0
+
     def from_half(self, bits: Value) -> Value:
         """float16, given as int16, to float32."""
         if self.isa.family != "any":

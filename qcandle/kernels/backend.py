@@ -1,40 +1,43 @@
 """What a backend is given, and what it must do."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-PAGE = 64
-"""Positions in one page of the KV cache."""
+from qcandle.program.program import Program
+from qcandle.program.state import Group, StateLayout
 
-KVType = Literal["f16", "q8_0"]
-CACHE_BITS: dict[str, float] = {"f16": 16, "q8_0": 8.5}
-
-Page = Any
-"""The keys and values of `PAGE` positions, for all the layers with one window, in a backend's own form."""
+NO_BLOCK = 0
+"""In place of a block id: a page that has left its window, or the recurrent state of no tokens, which is zeros."""
 
 
 @dataclass
 class Span:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, and the ids of the blocks that hold its state."""
 
     tokens: list[int]
     start: int  # position of the first
-    outputs: int  # how many of the last ones want logits
-    pages: dict[int | None, list[Page]]  # by window; None stands for a page that has left the window
+    outputs: int  # how many of the last ones want an output
+    pages: Mapping[Group, Sequence[int]] = field(default_factory=dict)  # from position 0
+    states: Sequence[int] = ()  # token `i` reads the recurrent state in `states[i]`, and writes `states[i + 1]`
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass
 class Batch:
-    """One step: spans of different sequences, one after another."""
+    """One step: spans of different sequences, one after another with no padding."""
 
     spans: list[Span]
-    source: np.ndarray | None = None  # float32 [tokens, width], for a program that has a `source`
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # float32 [tokens, width] each
 
     def __post_init__(self) -> None:
         self.tokens = [token for span in self.spans for token in span.tokens]
-        self.positions = [span.start + i for span in self.spans for i in range(len(span.tokens))]
+        self.positions = [position for span in self.spans for position in range(span.start, span.end)]
         self.first_rows: list[int] = []
         self.output_rows: list[int] = []
         row = 0
@@ -43,15 +46,47 @@ class Batch:
             row += len(span.tokens)
             self.output_rows += range(row - span.outputs, row)
 
+    def placed_spans(self) -> Iterator[tuple[Span, int]]:
+        """Each with its first row."""
+        return zip(self.spans, self.first_rows, strict=True)
+
+
+class BlockStorage(Protocol):
+    """Holds blocks of state under the ids that the state store gives them."""
+
+    def free_memory(self) -> int:
+        """Bytes that more blocks could take now."""
+
+    def allocate(self, block: int, group: Group) -> None:
+        """May raise MemoryError. A block is written before it is read, so it may hold anything."""
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def free(self, block: int) -> None: ...
+
 
 class Backend(Protocol):
+    program: Program
     device: str  # such as "cpu" or "cuda:0"
     max_tokens: int  # in one batch
+    layout: StateLayout
 
-    def new_page(self, window: int | None, copy: Page = None) -> Page:
-        """A page of zeros, or a copy of one."""
+    @property
+    def blocks(self) -> BlockStorage: ...
 
-    def run(self, batch: Batch) -> np.ndarray:
-        """The program's result as a new float32 [rows, width] array."""
+    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+        """The program's outputs, as new float32 [rows, width] arrays."""
 
     def close(self) -> None: ...
+
+
+def run_rows(backend: Backend, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs for any number of rows, of a program that keeps no state and reads no tokens."""
+    count, program = len(inputs[0]), backend.program
+    results = [np.empty((count, value.width), np.float32) for value in program.outputs.values()]
+    for start in range(0, count, backend.max_tokens):
+        rows = min(backend.max_tokens, count - start)
+        part = {name: values[start : start + rows] for name, values in zip(program.inputs, inputs, strict=True)}
+        for result, values in zip(results, backend.run(Batch([Span([0] * rows, 0, rows)], part)).values(), strict=True):
+            result[start : start + rows] = values
+    return results

@@ -1,40 +1,60 @@
-"""One model on two backends: the first layers on one, and the rest on the other."""
-
-from dataclasses import replace
+"""One program on several backends, each with a run of its layers."""
 
 import numpy as np
 
-from qcandle.kernels.backend import Backend, Batch, Page
-from qcandle.program.ops import Program
+from qcandle.kernels.backend import Backend, Batch, BlockStorage
+from qcandle.program.program import Program
+from qcandle.program.state import Group, StateLayout
+
+_TYPICAL_LENGTH = 4096
+
+
+class SplitBlocks:
+    """A block has one id, and a part on each backend that has layers of its group."""
+
+    def __init__(self, parts: list[Backend], layout: StateLayout) -> None:
+        self._parts, self._layout = [part for part in parts if part.layout.block_bytes], layout
+        self._holders: dict[int, list[BlockStorage]] = {}
+
+    def free_memory(self) -> int:
+        """Until the first of the devices is full."""
+        whole = self._layout.sequence_bytes(_TYPICAL_LENGTH)
+        shares = ((part.blocks.free_memory(), part.layout.sequence_bytes(_TYPICAL_LENGTH)) for part in self._parts)
+        return min(free * whole // own for free, own in shares)
+
+    def allocate(self, block: int, group: Group) -> None:
+        holders = self._holders[block] = []
+        try:
+            for part in (part for part in self._parts if group in part.layout.block_bytes):
+                part.blocks.allocate(block, group)
+                holders.append(part.blocks)
+        except BaseException:
+            self.free(block)
+            raise
+
+    def copy(self, source: int, target: int) -> None:
+        for holder in self._holders[target]:
+            holder.copy(source, target)
+
+    def free(self, block: int) -> None:
+        for holder in self._holders.pop(block):
+            holder.free(block)
 
 
 class SplitBackend:
-    """A page is a pair, with None for a part that has no layer of that window."""
+    def __init__(self, program: Program, parts: list[Backend]) -> None:
+        self.program, self.layout = program, StateLayout(program.states, parts[0].layout.kv_type)
+        self._parts, self.blocks = parts, SplitBlocks(parts, self.layout)
+        self.device = "+".join(part.device for part in parts)
+        self.max_tokens = min(part.max_tokens for part in parts)
 
-    def __init__(self, parts: list[tuple[Program, Backend]]) -> None:
-        self._parts = [(program.windows, backend) for program, backend in parts]
-        self.device = "+".join(backend.device for _, backend in parts)
-        self.max_tokens = min(backend.max_tokens for _, backend in parts)
-
-    def new_page(self, window: int | None, copy: Page = None) -> Page:
-        return tuple(
-            backend.new_page(window, copy and copy[index]) if window in windows else None
-            for index, (windows, backend) in enumerate(self._parts)
-        )
-
-    def run(self, batch: Batch) -> np.ndarray:
-        hidden = batch.source
-        for index, (windows, backend) in enumerate(self._parts):
-            spans = [
-                replace(
-                    span, pages={window: [page and page[index] for page in span.pages[window]] for window in windows}
-                )
-                for span in batch.spans
-            ]
-            hidden = backend.run(Batch(spans, hidden))
-        assert hidden is not None
-        return hidden
+    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+        values = dict(batch.inputs)
+        for part in self._parts:
+            values = part.run(Batch(batch.spans, values))
+        return values
 
     def close(self) -> None:
-        for _, backend in self._parts:
-            backend.close()
+        for part in self._parts:
+            part.close()
+        del self.program

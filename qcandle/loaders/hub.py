@@ -31,6 +31,9 @@ _SMALL_FILES = (
     "rwkv_vocab_v20230424.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
     safetensors.INDEX,
 )
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from qcandle.base.errors import ContextError, QcandleError
-from qcandle.kernels.backend import CACHE_BITS, KVType
-from qcandle.program.ops import Attention, Op, Program
-from qcandle.runtime.engine import Engine, Feed, Sequence
+from qcandle.program.ops import Attention, LinearAttention, Op
+from qcandle.program.program import share_read
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,10 @@ class Cost(NamedTuple):
 
 
 class Benchmark:
-    def __init__(self, engine: Engine, workload: Workload, kv_type: KVType = "f16") -> None:
+    def __init__(self, engine: Engine, workload: Workload) -> None:
         if workload.depth + workload.tokens > engine.context:
             raise ContextError(workload.depth + workload.tokens, engine.context)
-        self._engine, self._work, self._cache_bits = engine, workload, CACHE_BITS[kv_type]
+        self._engine, self._work = engine, workload
         self._random = np.random.default_rng(0)
         self._sequences = [Sequence() for _ in range(workload.sequences)]
         self._fill()
@@ -54,8 +55,8 @@ class Benchmark:
 
     def measure(self, repetitions: int) -> Measurement:
         work, rates = self._work, [self.rate() for _ in range(repetitions)]
-        mean, weights = statistics.mean(rates), self._engine.program.bytes_per_token()
-        cache = self._engine.program.bytes_per_token(work.depth + work.tokens // 2, self._cache_bits) - weights
+        mean, weights = statistics.mean(rates), self._engine.program.weight_bytes_per_token()
+        cache = self._engine.program.state_bytes_per_token(self._engine.backend.layout, work.depth + work.tokens // 2)
         read = mean * (weights / work.sequences + cache) if work.test == "decode" else None
         return Measurement(mean, statistics.stdev(rates) if repetitions > 1 else 0.0, read)
 
@@ -92,16 +93,20 @@ class Benchmark:
             work.tokens * work.sequences,
             work.tokens if decoding else -(-work.tokens * work.sequences // batch),
         )
-        if isinstance(op, Attention) and label == "attention":
-            seen = min(work.depth + work.tokens / 2, op.window or float("inf"))
-            read = steps * work.sequences * seen * 2 * op.k.width * self._cache_bits / 8
-            return {"read": read, "float32": 4 * tokens * seen * op.q.width}
+        depth, layout = work.depth + work.tokens / 2, self._engine.backend.layout
+        if op.states and label != "rope and cache":
+            read, operations = steps * work.sequences * layout.read_bytes(op.states[0], depth), 0.0
+            if isinstance(op, Attention):
+                operations = 2 * min(depth, op.cache.window or depth) * (op.q.width + op.outs[0].width)
+            elif isinstance(op, LinearAttention):
+                operations = 7 * op.key_size * op.v.width
+            return {"read": read, "float32": tokens * operations}
         if op.outs[0].selected and not decoding:
             tokens = steps = work.sequences
         demand = {"read": 0.0, "int8": 0.0, "float32": 0.0}
         for matrix in op.matrices:
             if label == f"matmul {matrix.format.name}":
-                used = Program((op,)).bytes_per_token() / sum(each.running_bytes for each in op.matrices)
+                used = share_read(op)
                 demand["read"] += steps * used * matrix.running_bytes
                 demand["int8" if matrix.format.block > 1 else "float32"] += (
                     2 * tokens * used * matrix.rows * matrix.columns
@@ -109,12 +114,13 @@ class Benchmark:
         return demand
 
     def _tokens(self, count: int) -> list[int]:
-        return self._random.integers(0, self._engine.vocabulary, count).tolist()
+        return self._random.integers(0, self._engine.token_rows, count).tolist()
 
     def _fill(self) -> None:
         for sequence in self._sequences:
             sequence.truncate(self._work.depth)
             self._engine.step([Feed(sequence, self._tokens(self._work.depth - len(sequence.tokens)), 0)])
+            sequence.checkpoint(self._work.depth)
 
     def _timed(self, tokens: int, before: Callable[[], None] = lambda: None) -> float:
         self._fill()

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qcandle.runtime.engine import Engine, Feed, Sequence
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.sequence import Sequence
 
 _ROWS = 16  # at a time, to stay in the processor's cache
 _EDGES = np.geomspace(1e-9, 1e3, 1 << 14)  # of the histogram of divergences: each is 0.17% above the last

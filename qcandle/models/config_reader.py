@@ -11,6 +11,9 @@ from qcandle.base.errors import QcandleError
 
 LARGEST = 2**31 - 1
 
+MOST = 4096
+"""Layers, experts, or values in a head. Lists of this length are made before any tensor confirms it."""
+
 
 @dataclass(frozen=True)
 class ConfigReader:
@@ -48,6 +51,10 @@ class ConfigReader:
             raise self._wrong(key, f"a number from {low:g} to {high:g}", value)
         return float(value)
 
+    def positive(self, key: str) -> float:
+        """A positive number, or 0 for none."""
+        return self.number(key, 0, low=0) and self.number(key)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if value not in (False, True):
@@ -63,6 +70,16 @@ class ConfigReader:
     def numbers(self, key: str, count: int) -> list[float]:
         items = self._list(key, count)
         return [items.number(index) for index in items.values]
+
+    def integers(self, key: str, count: int, low: int = 0, high: int = LARGEST) -> list[int]:
+        items = self._list(key, count)
+        return [items.integer(index, None, low, high) for index in items.values]
+
+    def layer_flags(self, key: str, layers: int) -> list[bool]:
+        """GGUF gives a flag for each layer, or a period."""
+        if isinstance(self.values.get(key), list | np.ndarray):
+            return [bool(flag) for flag in self.choices(key, layers, [True, False])]
+        return periodic(self.integer(key, 0, low=0), layers)
 
     def choices(self, key: str, count: int, supported: Collection[Any]) -> list[Any]:
         items = self._list(key, count)
@@ -93,6 +110,11 @@ class ConfigReader:
 
     def _wrong(self, key: str, expected: str, default: Any = None) -> QcandleError:
         return self.error(f"{self.prefix}{key} should be {expected}, but is {reprlib.repr(self._get(key, default))}")
+
+
+def periodic(period: int, layers: int) -> list[bool]:
+    """True for all but every `period`th layer; a period of 0 excepts none."""
+    return [not period or (layer + 1) % period > 0 for layer in range(layers)]
 
 
 def _is_number(value: Any) -> bool:

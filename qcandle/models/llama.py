@@ -1,56 +1,60 @@
 """Llama 1 to 3, TinyLlama, SmolLM2, Mistral and Mixtral, which GGUF all calls llama."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from qcandle.models import blocks, config
-from qcandle.models.architecture import Architecture, Weight, Weights
+from qcandle.models import configs, rope
+from qcandle.models.architecture import Weight, Weights
+from qcandle.models.attention import Attention, Pairing
 from qcandle.models.config_reader import ConfigReader
-from qcandle.models.hyperparameters import Hyperparameters
-from qcandle.models.transforms import interleave
-from qcandle.program.graph import Graph, Node
-
-
-def weights(hp: Hyperparameters) -> list[Weight]:
-    return [
-        *blocks.embeddings(hp),
-        *blocks.norms(hp),
-        *blocks.attention_weights(hp, rotary=interleave),
-        *blocks.feed_forward_weights(hp),
-    ]
-
-
-def forward(g: Graph, hp: Hyperparameters, w: Weights) -> Node:
-    x = g.embed(w.token_embd.weight)
-    for block in w.blocks:
-        x = x + blocks.attention(g, hp, block, g.rms_norm(x, block.attn_norm, hp.norm_eps))
-        x = x + blocks.feed_forward(g, hp, block, g.rms_norm(x, block.ffn_norm, hp.norm_eps))
-    return g.linear(g.rms_norm(x, w.output_norm, hp.norm_eps), w.output or w.token_embd)
-
-
-def from_config(source: ConfigReader) -> dict[str, Any]:
-    source.choice("hidden_act", ["silu", "swish"])
-    return config.rotary_decoder(source)
-
-
-def _from_config(source: ConfigReader) -> dict[str, Any]:
-    kind = source.text("model_type")
-    window = {} if kind == "llama" else config.window(source)  # some Llama configs carry a window that nothing reads
-    return from_config(source) | window | (config.experts(source) if kind == "mixtral" else {})
-
+from qcandle.models.decoder import Decoder
+from qcandle.models.feed_forward import dense_or_experts
+from qcandle.models.transforms import Transform
+from qcandle.program.graph import Graph
+from qcandle.program.node import Node
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 _MIXTRAL = {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2}
 
-LLAMA = Architecture(
-    "llama",
-    weights,
-    forward,
-    _from_config,
-    {
+
+class Llama(Decoder):
+    name = "llama"
+    model_types = {
         "llama": {"max_position_embeddings": 2048},
         "mistral": _MISTRAL,
         "ministral": _MISTRAL,
         "mixtral": _MISTRAL | _MIXTRAL,
-    },
-    rope="interleaved",
-)
+    }
+    pairing: ClassVar[Pairing] = "interleaved"
+    norm_transform: ClassVar[Transform | None] = None
+
+    def __init__(self, settings: ConfigReader) -> None:
+        super().__init__(settings)
+        self.attention, self.feed_forward = Attention(self, self.pairing), dense_or_experts(self)
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        kind = config.text("model_type")
+        window = {} if kind == "llama" else configs.window(config)  # some Llama configs have one that nothing reads
+        return configs.swiglu_decoder(config) | window | (configs.experts(config) if kind == "mixtral" else {})
+
+    def norm(self, name: str, source: str) -> Weight:
+        return Weight(name, source, (self.width,), type(self).norm_transform)
+
+    def norms(self) -> list[Weight]:
+        return [self.norm("attn_norm", "input_layernorm"), self.norm("ffn_norm", "post_attention_layernorm")]
+
+    def weights(self) -> list[Weight]:
+        return [*super().weights(), self.norm("output_norm", "norm"), *rope.weights(self.attention.rotary)]
+
+    def default_context(self, w: Weights) -> int:
+        return rope.default_context(self, w)
+
+    def layer_weights(self, layer: int) -> list[Weight]:
+        return [*self.norms(), *self.attention.weights(), *self.feed_forward.weights()]
+
+    def hidden(self, g: Graph, w: Weights) -> Node:
+        x = g.embed(w.token_embd.weight)
+        for block in g.layers(w.blocks):
+            x = x + self.attention(g, block, g.rms_norm(x, block.attn_norm, self.eps))
+            x = x + self.feed_forward(g, block, g.rms_norm(x, block.ffn_norm, self.eps))
+        return g.rms_norm(x, w.output_norm, self.eps)

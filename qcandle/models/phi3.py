@@ -2,28 +2,34 @@
 
 from typing import Any
 
-from qcandle.models import blocks, config, llama
-from qcandle.models.architecture import Architecture, Weight
+from qcandle.models import configs
+from qcandle.models.architecture import Weight
 from qcandle.models.config_reader import ConfigReader
-from qcandle.models.hyperparameters import Hyperparameters
+from qcandle.models.feed_forward import FeedForward
+from qcandle.models.llama import Llama
 
 
-def _weights(hp: Hyperparameters) -> list[Weight]:
-    halves = {"ffn_gate": hp.hidden, "ffn_up": hp.hidden}
-    return [
-        *blocks.embeddings(hp),
-        *blocks.norms(hp),
-        blocks.fused_qkv(hp, "layers.{}.self_attn.qkv_proj"),
-        Weight("blk.{}.attn_output", "layers.{}.self_attn.o_proj", (hp.width, hp.q_width)),
-        Weight("blk.{}.ffn_up", "layers.{}.mlp.gate_up_proj", (2 * hp.hidden, hp.width), parts=halves),
-        Weight("blk.{}.ffn_down", "layers.{}.mlp.down_proj", (hp.width, hp.hidden)),
-    ]
+class Phi3(Llama):
+    name = "phi3"
+    model_types = {"phi3": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}}
+    pairing = "halves"
 
+    def __init__(self, settings: ConfigReader) -> None:
+        super().__init__(settings)
+        self.feed_forward = FeedForward(self)
 
-def _from_config(source: ConfigReader) -> dict[str, Any]:
-    return llama.from_config(source) | config.window(source)
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        return configs.swiglu_decoder(config) | configs.window(config)
 
-
-PHI3 = Architecture(
-    "phi3", _weights, llama.forward, _from_config, {"phi3": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}}
-)
+    def layer_weights(self, layer: int) -> list[Weight]:
+        hidden = self.feed_forward.hidden
+        return [
+            *self.norms(),
+            self.attention.fused_qkv("self_attn.qkv_proj"),
+            Weight("attn_output", "self_attn.o_proj", (self.width, self.attention.q_width)),
+            Weight(
+                "ffn_up", "mlp.gate_up_proj", (2 * hidden, self.width), parts={"ffn_gate": hidden, "ffn_up": hidden}
+            ),
+            Weight("ffn_down", "mlp.down_proj", (self.width, hidden)),
+        ]

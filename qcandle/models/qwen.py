@@ -2,47 +2,51 @@
 
 from typing import Any
 
-from qcandle.models import blocks, config, llama
-from qcandle.models.architecture import Architecture, Bias, Weight
+from qcandle.models import configs
+from qcandle.models.architecture import Weight
 from qcandle.models.config_reader import ConfigReader
-from qcandle.models.hyperparameters import Hyperparameters
-
-
-def _qwen2_weights(hp: Hyperparameters, bias: Bias = "required") -> list[Weight]:
-    return [
-        *blocks.embeddings(hp),
-        *blocks.norms(hp),
-        *blocks.attention_weights(hp, bias=bias),
-        *blocks.feed_forward_weights(hp),
-    ]
-
-
-def _qwen3_weights(hp: Hyperparameters) -> list[Weight]:
-    return [*_qwen2_weights(hp, bias="optional"), *blocks.head_norms(hp)]
-
-
-def _from_config(source: ConfigReader) -> dict[str, Any]:
-    settings = llama.from_config(source)
-    if source.flag("use_sliding_window", False):
-        first = source.integer("max_window_layers", 28, low=0)
-        settings |= config.window(source, [layer >= first for layer in range(settings["block_count"])])
-    return settings
-
-
-def _moe_from_config(source: ConfigReader) -> dict[str, Any]:
-    source.choice("decoder_sparse_step", [1])
-    source.choice("mlp_only_layers", [[]])
-    return {
-        **llama.from_config(source),
-        **(config.window(source) if source.flag("use_sliding_window", False) else {}),
-        **config.experts(source),
-        "expert_feed_forward_length": source.integer("moe_intermediate_size"),
-        "expert_weights_norm": source.flag("norm_topk_prob", False),
-    }
-
+from qcandle.models.llama import Llama
 
 _CONFIG = {"max_position_embeddings": 32768, "sliding_window": 4096}
 
-QWEN2 = Architecture("qwen2", _qwen2_weights, llama.forward, _from_config, {"qwen2": _CONFIG})
-QWEN3 = Architecture("qwen3", _qwen3_weights, llama.forward, _from_config, {"qwen3": _CONFIG | {"head_dim": 128}})
-QWEN3_MOE = Architecture("qwen3moe", _qwen3_weights, llama.forward, _moe_from_config, {"qwen3_moe": _CONFIG})
+
+class Qwen2(Llama):
+    name = "qwen2"
+    model_types = {"qwen2": _CONFIG}
+    pairing = "halves"
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        settings = configs.swiglu_decoder(config)
+        if config.flag("use_sliding_window", False):
+            first = config.integer("max_window_layers", 28, low=0)
+            settings |= configs.window(config, [layer >= first for layer in range(settings["block_count"])])
+        return settings
+
+    def layer_weights(self, layer: int) -> list[Weight]:
+        return [*self.norms(), *self.attention.weights(bias="required"), *self.feed_forward.weights()]
+
+
+class Qwen3(Qwen2):
+    name = "qwen3"
+    model_types = {"qwen3": _CONFIG | {"head_dim": 128}}
+
+    def layer_weights(self, layer: int) -> list[Weight]:
+        return [*Llama.layer_weights(self, layer), *self.attention.head_norms()]
+
+
+class Qwen3Moe(Qwen3):
+    name = "qwen3moe"
+    model_types = {"qwen3_moe": _CONFIG}
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        config.choice("decoder_sparse_step", [1])
+        config.choice("mlp_only_layers", [[]])
+        return {
+            **configs.swiglu_decoder(config),
+            **(configs.window(config) if config.flag("use_sliding_window", False) else {}),
+            **configs.experts(config),
+            "expert_feed_forward_length": config.integer("moe_intermediate_size"),
+            "expert_weights_norm": config.flag("norm_topk_prob", False),
+        }

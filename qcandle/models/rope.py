@@ -1,16 +1,14 @@
 """Rotary positions and their scalings: from a config to GGUF, and from GGUF to each layer's frequencies."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from qcandle.models.architecture import Architecture, Weight, Weights
 from qcandle.models.config_reader import ConfigReader
-from qcandle.models.hyperparameters import Hyperparameters, layer_pattern
 from qcandle.program.ops import Rope
-from qcandle.quant.tensor import Tensor
 
 DIVISORS = "rope_freqs.weight"
 SHORT_DIVISORS = "rope_factors_short.weight"
@@ -91,53 +89,77 @@ def _yarn_settings(rope: ConfigReader, factor: float) -> dict[str, Any]:
     }
 
 
-def default_context(settings: ConfigReader, hp: Hyperparameters, tensors: Mapping[str, Tensor]) -> int:
-    """LongRoPE's long factors are worse on short texts, so they wait until a longer context is asked for."""
-    return min(hp.context, settings.integer(_ORIGINAL)) if LONG_DIVISORS in tensors else hp.context
+class Rotary:
+    """The RoPE settings of a file. It turns the first `size` values of each head."""
 
+    def __init__(self, model: Architecture, head_size: int, interleaved: bool) -> None:
+        self._settings, self._context, self.interleaved = model.settings, model.context, interleaved
+        self.size = model.settings.integer("rope.dimension_count", head_size, high=head_size)
+        if self.size % 2:
+            raise model.settings.error(f"RoPE turns pairs of values, so it cannot cover {self.size} of each head")
+        self._rotates = model.settings.layer_flags("attention.rope_pattern", model.stored_layers)
+        self._ropes: dict[bool, Rope] = {}  # layers that share one share its table of angles
 
-def for_layers(
-    settings: ConfigReader, hp: Hyperparameters, tensors: Mapping[str, Tensor], context: int, interleaved: bool
-) -> list[Rope | None]:
-    if hp.rotated % 2:
-        raise settings.error(f"RoPE turns pairs of values, so it cannot cover {hp.rotated} of each head")
-    rope = local = _scaled(settings, hp, interleaved)
-    name = DIVISORS
-    if LONG_DIVISORS in tensors or SHORT_DIVISORS in tensors:
-        name = LONG_DIVISORS if context > settings.integer(_ORIGINAL) else SHORT_DIVISORS
-        if name not in tensors:
-            raise settings.error(f"the tensor {name} is missing")
-    if name in tensors:
-        divisors = tensors[name].dequantize()
+    def for_layer(self, block: Weights, local: bool) -> Rope | None:
+        """Sliding-window layers are `local`, and may have a base of their own and no scaling."""
+        local = local and "rope.freq_base_swa" in self._settings
+        if local not in self._ropes:
+            self._ropes[local] = self._local() if local else self._divided(self._scaled(), block.model)
+        return self._ropes[local] if self._rotates[block.layer] else None
+
+    def _local(self) -> Rope:
+        base = self._settings.number("rope.freq_base_swa", low=_LOWEST_BASE)
+        return Rope(_frequencies(base, self.size).astype(np.float32), self.interleaved)
+
+    def _divided(self, rope: Rope, w: Weights) -> Rope:
+        settings, name = self._settings, DIVISORS
+        if w.rope_factors_long is not None or w.rope_factors_short is not None:
+            name = LONG_DIVISORS if w.context > settings.integer(_ORIGINAL) else SHORT_DIVISORS
+        if (divisors := getattr(w, name.removesuffix(".weight"))) is None:
+            if name != DIVISORS:
+                raise settings.error(f"the tensor {name} is missing")
+            return rope
         if not (divisors >= 1e-6).all():
             raise settings.error(f"the tensor {name} should hold positive numbers, but holds {divisors.min()}")
-        rope = local = replace(rope, frequencies=rope.frequencies / divisors)
-    if "rope.freq_base_swa" in settings:
-        base = settings.number("rope.freq_base_swa", low=_LOWEST_BASE)
-        local = Rope(_frequencies(base, hp.rotated).astype(np.float32), interleaved)
-    rotates = layer_pattern(settings, "attention.rope_pattern", hp.layers)
-    return [(local if window else rope) if flag else None for flag, window in zip(rotates, hp.windows, strict=True)]
+        return replace(rope, frequencies=rope.frequencies / divisors)
+
+    def _scaled(self) -> Rope:
+        settings = self._settings
+        kind = settings.choice("rope.scaling.type", ["linear", "none", "yarn", "longrope"])
+        key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
+        factor = (settings.positive(key) if kind != "none" else 0) or 1.0
+        base = settings.number("rope.freq_base", 10000, low=_LOWEST_BASE)
+        magnitude = settings.number("rope.scaling.attn_factor", 1, high=100)
+        slowed: np.ndarray | float = 1.0
+        if kind == "yarn":
+            slowed, magnitude = self._yarn_ramp(base), magnitude * self._yarn_magnitude(factor)
+        frequencies = _frequencies(base, self.size) * (1 - slowed + slowed / factor)
+        return Rope(frequencies.astype(np.float32), self.interleaved, magnitude)
+
+    def _yarn_magnitude(self, factor: float) -> float:
+        """llama.cpp's converter also stores a multiplier of vLLM's, which is below 1, in place of a stated one."""
+        stated = self._settings.number("rope.scaling.yarn_attn_factor", 0, low=0, high=100)
+        divisor = _yarn_magnitude(factor, self._settings.number("rope.scaling.yarn_log_multiplier", 0, low=0, high=100))
+        return stated if stated >= 1 else _yarn_magnitude(factor) / divisor
+
+    def _yarn_ramp(self, base: float) -> np.ndarray:
+        """0 for the pairs that turn over `beta_fast` times in the original context, rising to 1 at `beta_slow`."""
+        settings = self._settings
+        original = settings.integer(_ORIGINAL, self._context)
+        turns = [settings.number("rope.scaling.yarn_beta_fast", 32), settings.number("rope.scaling.yarn_beta_slow", 1)]
+        first, last = (self.size / 2 * math.log(original / (2 * math.pi * count), base) for count in turns)
+        if settings.flag("rope.scaling.yarn_truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.size - 1)
+        return np.clip((np.arange(self.size // 2) - first) / max(last - first, 1e-3), 0, 1)
 
 
-def _scaled(settings: ConfigReader, hp: Hyperparameters, interleaved: bool) -> Rope:
-    kind = settings.choice("rope.scaling.type", ["linear", "none", "yarn", "longrope"])
-    key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
-    factor = settings.number(key) if kind != "none" and settings.number(key, 0, low=0) else 1.0
-    base = settings.number("rope.freq_base", 10000, low=_LOWEST_BASE)
-    magnitude = settings.number("rope.scaling.attn_factor", 1, high=100)
-    slowed: np.ndarray | float = 1.0
-    if kind == "yarn":
-        slowed, magnitude = _yarn_ramp(settings, hp, base), magnitude * _yarn_magnitude(factor)
-    frequencies = _frequencies(base, hp.rotated) * (1 - slowed + slowed / factor)
-    return Rope(frequencies.astype(np.float32), interleaved, magnitude)
+def weights(rotary: Rotary | None) -> list[Weight]:
+    """The rows for `TENSORS`. They come from a checkpoint's config, and not from its tensors."""
+    names = [name.removesuffix(".weight") for name in TENSORS]
+    return [Weight(name, "", (rotary.size // 2,), optional=True) for name in names] if rotary else []
 
 
-def _yarn_ramp(settings: ConfigReader, hp: Hyperparameters, base: float) -> np.ndarray:
-    """0 for the pairs that turn more than `beta_fast` times over the original context, rising to 1 at `beta_slow`."""
-    original = settings.integer(_ORIGINAL, hp.context)
-    turns = [settings.number("rope.scaling.yarn_beta_fast", 32), settings.number("rope.scaling.yarn_beta_slow", 1)]
-    first, last = (hp.rotated / 2 * math.log(original / (2 * math.pi * count), base) for count in turns)
-    if settings.flag("rope.scaling.yarn_truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, hp.rotated - 1)
-    return np.clip((np.arange(hp.rotated // 2) - first) / max(last - first, 1e-3), 0, 1)
+def default_context(model: Architecture, w: Weights) -> int:
+    """LongRoPE's long factors are worse on short texts, so they wait until a longer context is asked for."""
+    return model.context if w.rope_factors_long is None else min(model.context, model.settings.integer(_ORIGINAL))

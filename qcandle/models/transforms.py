@@ -4,26 +4,31 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qcandle.models.hyperparameters import Hyperparameters
 from qcandle.quant.formats import F32
 from qcandle.quant.tensor import Tensor
 
-Transform = Callable[[Hyperparameters, Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
-def as_float32(vector: Tensor, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
+def as_float32(array: Tensor, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Tensor:
+    """For a small tensor, all of which is read at once."""
+
     def read(start: int, stop: int) -> np.ndarray:
-        return change(vector.floats(0, 1)[0])[None].view(np.uint8)[start:stop]
+        return np.ascontiguousarray(change(array.dequantize())).reshape(array.rows, -1).view(np.uint8)[start:stop]
 
-    return Tensor(F32, vector.shape, read, vector.release)
+    return Tensor(F32, array.shape, read, array.release)
 
 
-def plus_one(hp: Hyperparameters, vector: Tensor) -> Tensor:
-    """Gemma's checkpoints store a norm's weight less one."""
+def of_values(change: Callable[[np.ndarray], np.ndarray]) -> Transform:
+    return lambda array: as_float32(array, change)
+
+
+def plus_one(vector: Tensor) -> Tensor:
+    """Some checkpoints store a norm's weight less one."""
     return as_float32(vector, lambda values: values + 1)
 
 
-def transpose(hp: Hyperparameters, matrix: Tensor) -> Tensor:
+def transpose(matrix: Tensor) -> Tensor:
     """GPT-2's checkpoints store [inputs, outputs]. Every read touches the whole matrix, and these are small."""
     if len(matrix.shape) == 1:
         return matrix
@@ -35,18 +40,47 @@ def transpose(hp: Hyperparameters, matrix: Tensor) -> Tensor:
     return Tensor(matrix.format, matrix.shape[::-1], read, lambda start, stop: matrix.release(0, matrix.rows))
 
 
-def interleave(hp: Hyperparameters, tensor: Tensor) -> Tensor:
+def interleave(head_size: int, rotated: int) -> Transform:
     """Makes neighbours of the two rows of each rotated pair, which a checkpoint holds half a head apart."""
-    head = np.arange(hp.head_size)
-    head[: hp.rotated // 2 * 2] = head[: hp.rotated // 2 * 2].reshape(2, -1).T.ravel()
-    return _reorder(tensor, lambda rows: rows - rows % hp.head_size + head[rows % hp.head_size], hp.head_size)
+
+    def sources(rows: np.ndarray) -> np.ndarray:
+        within = rows % head_size
+        return rows - within + np.where(within < rotated, within // 2 + within % 2 * (rotated // 2), within)
+
+    return lambda tensor: _reorder(tensor, sources, head_size)
 
 
-def ungroup(hp: Hyperparameters, tensor: Tensor) -> Tensor:
+def ungroup(heads: int, kv_heads: int, head_size: int) -> Transform:
     """Falcon's checkpoints hold each group's queries, key and value together; GGUF holds all the queries first."""
-    groups = np.arange(hp.heads + 2 * hp.kv_heads).reshape(hp.kv_heads, -1)
-    heads = np.concatenate([groups[:, :-2].ravel(), groups[:, -2], groups[:, -1]])
-    return _reorder(tensor, lambda rows: heads[rows // hp.head_size] * hp.head_size + rows % hp.head_size, hp.head_size)
+
+    def apply(tensor: Tensor) -> Tensor:
+        groups = np.arange(heads + 2 * kv_heads).reshape(kv_heads, -1)
+        return reorder(np.concatenate([groups[:, :-2].ravel(), groups[:, -2], groups[:, -1]]), head_size)(tensor)
+
+    return apply
+
+
+def reorder(order: np.ndarray, size: int, first: int = 0) -> Transform:
+    """From row `first` on, run `i` of `size` rows is the checkpoint's run `order[i]`."""
+
+    def sources(rows: np.ndarray) -> np.ndarray:
+        run, within = np.divmod(np.maximum(rows - first, 0), size)
+        return np.where(rows < first, rows, first + order[run] * size + within)
+
+    return lambda tensor: _reorder(tensor, sources, size)
+
+
+def reorder_columns(order: np.ndarray, size: int) -> Transform:
+    """The same for the columns of a matrix of floats."""
+
+    def apply(matrix: Tensor) -> Tensor:
+        def read(start: int, stop: int) -> np.ndarray:
+            runs = matrix.read(start, stop).reshape(stop - start, len(order), size * matrix.format.size)
+            return runs[:, order].reshape(stop - start, -1)
+
+        return Tensor(matrix.format, matrix.shape, read, matrix.release)
+
+    return apply
 
 
 def _reorder(tensor: Tensor, sources: Callable[[np.ndarray], np.ndarray], reach: int) -> Tensor:

@@ -1,16 +1,26 @@
-"""Checks a file's tensors against an architecture's table, and arranges them for `forward`."""
+"""Checks a file's tensors against an architecture's table, and arranges them for its programs."""
 
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Collection, Mapping
 
 from qcandle.base.errors import QcandleError
-from qcandle.models.architecture import Weight, Weights
+from qcandle.models.architecture import Architecture, Weight, Weights, tensor_rows
 from qcandle.models.config_reader import ConfigReader
 from qcandle.program.ops import Dense
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
 _EXTRAS = re.compile(r"(v|mm)\..*|blk\.\d+\.attn_rot_embd.*")  # a vision tower, and stored RoPE frequencies
+
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+"""Matrices that llama.cpp's converter may store as one, with the rows of each in turn."""
 
 
 def check_shape(settings: ConfigReader, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -40,11 +50,46 @@ def refuse_unused(source: str, names: Collection[str]) -> None:
         )
 
 
-def checked(settings: ConfigReader, rows: Iterable[Weight], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors that `rows` name. One that is missing, misshapen, unused or of an unknown type is an error."""
-    left, found = dict(tensors), {}
-    for row in rows:
-        name = row.name
+def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
+    """A tensor that is missing, misshapen, unused or of an unknown type is an error."""
+    left, arranged = dict(tensors), []
+    for prefix, table in model.tables():
+        rows = {row.name: row for row in tensor_rows(prefix, table)}
+        _split_fused(model.settings, prefix, rows, left)
+        arranged.append(_arrange(prefix, table, _checked(model.settings, rows, left)))
+    drafting = tuple(f"blk.{layer}." for layer in range(model.layers, model.stored_layers))
+    refuse_unused(model.settings.source, [n for n in left if not (_EXTRAS.fullmatch(n) or n.startswith(drafting))])
+    w, *blocks = arranged
+    w.blocks, outer = blocks, weakref.proxy(w)  # a cycle would keep the file mapped until a collection
+    for layer, block in enumerate(blocks):
+        block.layer, block.model = layer, outer
+    return w
+
+
+def _split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], tensors: dict[str, Tensor]) -> None:
+    for (fused, parts), suffix in itertools.product(_FUSED.items(), ("weight", "bias")):
+        name = f"{prefix}{fused}.{suffix}"
+        if name not in tensors or name in rows:
+            continue
+        names = [f"{prefix}{part}.{suffix}" for part in parts]
+        if not all(part in rows and part not in tensors for part in names):
+            continue
+        axis = -1 if suffix == "bias" else -2
+        sizes, shape = [rows[part].shape[axis] for part in names], list(rows[names[0]].shape)
+        shape[axis] = sum(sizes)
+        whole = take(settings, tensors, name, tuple(shape))
+        for part, size, stop in zip(names, sizes, itertools.accumulate(sizes), strict=True):
+            if suffix == "bias":
+                tensors[part] = Tensor.from_floats(whole.dequantize()[..., stop - size : stop])
+            else:
+                slices = [whole.slice(at + stop - size, at + stop) for at in range(0, whole.rows, sum(sizes))]
+                tensors[part] = slices[0] if len(shape) == 2 else Tensor.stack(slices)
+
+
+def _checked(settings: ConfigReader, rows: Mapping[str, Weight], left: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Moves the tensors that `rows` name out of `left`."""
+    found = {}
+    for name, row in rows.items():
         if name not in left and (old := name.replace("_exps.", ".0.")) in left:
             name = old.replace(".0.weight", ".*.weight")  # early files have a tensor for each expert
         if name in left or not row.optional:
@@ -53,20 +98,18 @@ def checked(settings: ConfigReader, rows: Iterable[Weight], tensors: Mapping[str
                 running_form(found[row.name].format)
             except QcandleError as error:
                 raise QcandleError(f"{settings.source}, tensor {name}: {error}") from None
-    refuse_unused(settings.source, [name for name in left if not _EXTRAS.fullmatch(name)])
     return found
 
 
-def arrange(table: list[Weight], tensors: Mapping[str, Tensor], layer: int | None = None) -> Weights:
-    """The weights of one layer, or with no `layer`, those outside the layers."""
+def _arrange(prefix: str, table: list[Weight], tensors: Mapping[str, Tensor]) -> Weights:
     weights: dict[str, object] = {}
-    for row in (row for row in table if ("{}" in row.name) == (layer is not None)):
-        name, attribute = row.name.format(layer), row.name.rpartition(".")[2]
-        weight, stored_bias = tensors.get(f"{name}.weight"), tensors.get(f"{name}.bias")
+    for row in table:
+        name, attribute = prefix + row.name, row.name.replace(".", "_")
+        weight, stored_bias = tensors.get(name if row.exact else f"{name}.weight"), tensors.get(f"{name}.bias")
         bias = stored_bias.dequantize() if stored_bias else None
         if weight is None:
             weights[attribute] = None
-        elif len(row.shape) == 1:
+        elif row.is_array:
             weights |= {attribute: weight.dequantize(), f"{attribute}_bias": bias}
         elif row.parts:
             stop = 0

@@ -1,42 +1,51 @@
-"""The ops that an architecture's `forward` calls. They compute nothing: they record a program."""
+"""The ops that a model's code calls. They compute nothing: they check shapes and record a program."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from qcandle.base.errors import QcandleError
-from qcandle.program import ops
-from qcandle.program.ops import Activation, Activations, Dense, Normalization, Op, Program, Rope
+from qcandle.program import ops, passes
+from qcandle.program.node import Node, check_equal
+from qcandle.program.ops import Activations, Dense, Normalization, Op, Projection, Rope, Router
+from qcandle.program.program import Program
+from qcandle.program.state import KVCache, RecurrentState, whole_stripes
 from qcandle.quant.tensor import Tensor
 
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    """A value in a graph. `a + b` records an addition."""
-
-    graph: "Graph"
-    value: Activations
-
-    def __add__(self, other: "Node") -> "Node":
-        _agree("the two sides of a sum", self.value.width, other.value.width)
-        return self.graph.record(ops.Add, [self.value.width], self.value, other.value)[0]
+T = TypeVar("T")
 
 
-def _agree(what: str, *sizes: int) -> None:
-    """Native kernels check no bounds, so every shape is checked as it is recorded."""
-    if len(set(sizes)) > 1:
-        raise QcandleError(f"The model's shapes disagree in {what}: {sizes}. Download or convert it again.")
+class Routing(NamedTuple):
+    """Made by `Graph.route` alone, so that the numbers that reach a kernel are those of experts."""
+
+    experts: int
+    chosen: Node
+    weights: Node
 
 
 class Graph:
     def __init__(self) -> None:
         self._ops: list[Op] = []
+        self._inputs: dict[str, Activations] = {}
+        self._layer = -1
 
-    def record(self, kind: type[Op], widths: list[int], *args: Any, **settings: Any) -> list[Node]:
-        self._ops.append(kind(tuple(Activations(width) for width in widths), *args, **settings))
-        return [Node(self, value) for value in self._ops[-1].outs]
+    def record(self, kind: type[Op], widths: list[int], *fields: Any, **settings: Any) -> list[Node]:
+        self._ops.append(kind(tuple(map(Activations, widths)), *fields, **settings, layer=self._layer))
+        return [Node(value.width, self._store, value) for value in self._ops[-1].outs]
+
+    def layers(self, blocks: Iterable[T]) -> Iterator[T]:
+        """Yields each, and marks the ops that are recorded meanwhile as those of one layer."""
+        for self._layer, block in enumerate(blocks):
+            yield block
+        self._layer += 1
+
+    def finish(self, **outputs: Node) -> Program:
+        values = {name: node.value for name, node in outputs.items()}
+        return passes.optimize(Program(tuple(self._ops), values, self._inputs))
+
+    def input(self, name: str, width: int) -> Node:
+        """A row for each token, which the caller supplies with each step."""
+        return Node(width, self._store, self._inputs.setdefault(name, Activations(width)))
 
     def embed(self, table: Tensor, scale: float = 1.0) -> Node:
         return self.record(ops.Embed, [table.columns], table, "token", scale)[0]
@@ -51,110 +60,121 @@ class Graph:
     def layer_norm(self, x: Node, weight: np.ndarray, bias: np.ndarray | None, eps: float) -> Node:
         return self._norm(x, Normalization(weight, eps, bias, center=True))
 
-    def linear(self, x: Node, layer: Dense, activation: Activation | None = None, cap: float = 0.0) -> Node:
-        return self._linear(x, (layer,), [layer.weight.rows], activation=activation, cap=cap)[0]
+    def l2_norm(self, x: Node, size: int, eps: float, scale: float = 1.0) -> Node:
+        """scale * x / sqrt(sum(x ** 2) + eps), over each run of `size` values."""
+        return self.rms_norm(x, np.full(size, scale * size**-0.5, np.float32), eps / size)
+
+    def split(self, x: Node, *sizes: int) -> list[Node]:
+        """Runs of columns. If the sizes add up to one head, each part has its run from every head."""
+        period, starts = sum(sizes), np.cumsum([0, *sizes]).tolist()
+        check_equal("the parts of a row", 0, x.width % period)
+        return [
+            self.record(ops.Slice, [x.width // period * size], x.value, start, size, period)[0]
+            for start, size in zip(starts, sizes, strict=False)
+        ]
+
+    def linear(self, x: Node, layer: Dense) -> Node:
+        return self.linears(x, layer)[0]
 
     def linears(self, x: Node, *layers: Dense) -> list[Node]:
         """Several layers that read one input, which is then quantized once."""
-        return self._linear(x, layers, [layer.weight.rows for layer in layers])
-
-    def gated(self, x: Node, gate: Dense, up: Dense, activation: Activation = "silu") -> Node:
-        """activation(gate(x)) * up(x)"""
-        _agree("the gate and up matrices", gate.weight.rows, up.weight.rows)
-        return self._linear(x, (gate, up), [up.weight.rows], activation=activation, gated=True)[0]
+        _check_layers(x.width, layers)
+        projections = tuple(Projection((layer,)) for layer in layers)
+        return self.record(ops.Linear, [layer.weight.rows for layer in layers], x.value, projections)
 
     def attention(
         self,
         q: Node,
-        k: Node,
-        v: Node,
-        head_size: int,
+        k: Node | None,
+        v: Node | None,
+        cache: KVCache,
         *,
         rope: Rope | None = None,
-        window: int | None = None,
         scale: float | None = None,
         cap: float = 0.0,
+        causal: bool = True,
+        sinks: np.ndarray | None = None,
     ) -> Node:
-        """Head counts follow from the widths. `scale` defaults to head_size ** -0.5."""
-        _agree("keys and values", k.value.width, v.value.width)
-        _agree("attention heads", 0, k.value.width % head_size, q.value.width % k.value.width)
-        _agree("rotary dimensions", head_size, max(head_size, 2 * len(rope.frequencies) if rope else 0))
-        scale = head_size**-0.5 if scale is None else scale
-        return self.record(
-            ops.Attention, [q.value.width], q.value, k.value, v.value, head_size, scale, rope, window, cap
-        )[0]
-
-    def experts(
-        self,
-        x: Node,
-        router: Dense,
-        gate: Tensor,
-        up: Tensor,
-        down: Tensor,
-        *,
-        used: int,
-        normalize: bool = True,
-        activation: Activation = "silu",
-    ) -> Node:
-        """`gate` and `up` are [experts, hidden, width]; `down` is [experts, width, hidden]."""
-        _agree("the number of experts", router.weight.rows, gate.shape[0], up.shape[0], down.shape[0])
-        _agree("the experts used", used, min(max(used, 1), router.weight.rows))
-        _agree("the experts' width", x.value.width, gate.columns, up.columns, down.shape[1])
-        _agree("the experts' hidden size", gate.shape[1], up.shape[1], down.columns)
-        scores = self.linear(x, router).value
-        return self.record(ops.Experts, [x.value.width], x.value, scores, gate, up, down, used, normalize, activation)[
+        """The first op on a cache gives k and v, and later ones None. `scale` defaults to key size ** -0.5."""
+        filled, heads = any(cache in op.states for op in self._ops), q.width // cache.key_size
+        assert (k is None) == (v is None) == filled and (causal or not cache.window)
+        if k and v:
+            check_equal("the keys", k.width, cache.heads * cache.key_size)
+            check_equal("the values", v.width, cache.heads * cache.value_size)
+        check_equal("the attention heads", 0, q.width % (cache.heads * cache.key_size))
+        check_equal("the attention sinks", heads, heads if sinks is None else len(sinks))
+        rotated = 2 * len(rope.frequencies) if rope else 0
+        check_equal("the rotary dimensions", cache.key_size, max(cache.key_size, rotated))
+        inputs = (q.value, k and k.value, v and v.value)
+        scale = cache.key_size**-0.5 if scale is None else scale
+        return self.record(ops.Attention, [heads * cache.value_size], *inputs, cache, scale, rope, cap, causal, sinks)[
             0
         ]
 
-    def finish(self, logits: Node) -> Program:
-        """The program whose result is `logits`, which must be the last thing recorded."""
-        assert self._ops[-1].outs == (logits.value,)
-        return Program(_select_outputs(_fuse(self._ops)))
+    def convolution(self, x: Node, weight: np.ndarray) -> Node:
+        """Causal and depthwise. `weight` is [channels, taps]."""
+        channels, taps = weight.shape
+        check_equal("a convolution's channels", x.width, channels)
+        check_equal("a convolution's taps", taps, min(max(taps, 2), 32))
+        state = RecurrentState((taps - 1) * whole_stripes(channels))
+        return self.record(ops.Convolution, [channels], x.value, np.ascontiguousarray(weight.T), state)[0]
+
+    def linear_attention(
+        self, q: Node, k: Node, v: Node, decay: Node, key_size: int, *, beta: Node | None = None, tiled: bool = False
+    ) -> Node:
+        """See `ops.LinearAttention`. Head counts follow from the widths."""
+        heads = decay.width
+        check_equal("the queries and keys", q.width, k.width)
+        check_equal("the recurrent heads", 0, k.width % key_size, heads * key_size % k.width, v.width % heads)
+        check_equal("the recurrent gates", heads, beta.width if beta else heads)
+        state = RecurrentState(heads * key_size * whole_stripes(v.width // heads))
+        inputs = (q.value, k.value, v.value, decay.value, beta and beta.value)
+        return self.record(ops.LinearAttention, [v.width], *inputs, key_size, tiled, state)[0]
+
+    def route(
+        self, scores: Node, router: Router, bias: np.ndarray | None = None, scale: np.ndarray | float = 1.0
+    ) -> Routing:
+        """`scale` multiplies the final weights: one number, or one for each expert."""
+        experts, size = scores.width, scores.width // router.groups
+        scales = np.full(experts, scale, np.float32) if np.ndim(scale) == 0 else np.asarray(scale)
+        check_equal("the router's vectors", experts, len(scales), experts if bias is None else len(bias))
+        check_equal("the groups of experts", experts, size * router.groups)
+        check_equal("the groups used", router.groups_used, min(max(router.groups_used, 1), router.groups))
+        check_equal("the experts that rank a group", router.group_top, min(max(router.group_top, 1), size))
+        check_equal("the experts used", router.used, min(max(router.used, 1), size * router.groups_used))
+        needed = None if (scales == 1).all() else scales
+        return Routing(experts, *self.record(ops.Route, [router.used] * 2, scores.value, router, bias, needed))
+
+    def experts(
+        self, x: Node, routing: Routing, up: Iterable[Dense], activation: Callable[..., Node], down: Dense
+    ) -> Node:
+        """`activation` gets the products with `up`: one or two layers of [experts, hidden, width]."""
+        up = tuple(up)
+        _check_layers(x.width, up)
+        _check_layers(up[0].weight.shape[1], [down])
+        check_equal("the number of experts", routing.experts, *(layer.weight.shape[0] for layer in (*up, down)))
+        check_equal("the experts' hidden size", *(layer.weight.shape[1] for layer in up))
+        products = [Node(down.weight.columns, self._store, Activations(down.weight.columns)) for _ in up]
+        expression, operands = activation(*products).expression()
+        assert len(operands) == len(up) <= 2
+        epilogue = expression.reordered([operands.index(product.value) for product in products])
+        inputs = (x.value, routing.chosen.value, routing.weights.value)
+        return self.record(ops.Experts, [down.weight.shape[1]], *inputs, Projection(up, epilogue), down)[0]
+
+    def _store(self, node: Node) -> Activations:
+        expression, operands = node.expression()
+        assert len(operands) <= ops.MAX_OPERANDS, "take the `value` of a part of this expression first"
+        return self.record(ops.Elementwise, [node.width], expression, operands)[0].value
 
     def _norm(self, x: Node, norm: Normalization) -> Node:
-        _agree("a norm", 0, x.value.width % len(norm.weight))
-        _agree("a norm's bias", len(norm.weight), len(norm.weight if norm.bias is None else norm.bias))
-        return self.record(ops.Norm, [x.value.width], x.value, norm)[0]
-
-    def _linear(self, x: Node, layers: tuple[Dense, ...], widths: list[int], **settings: Any) -> list[Node]:
-        _agree("a matrix and its input", x.value.width, *(layer.weight.columns for layer in layers))
-        for layer in layers:
-            if layer.bias is not None:
-                _agree("a matrix and its bias", layer.weight.rows, len(layer.bias))
-        return self.record(ops.Linear, widths, x.value, layers, **settings)
+        check_equal("a norm", 0, x.width % len(norm.weight))
+        check_equal("a norm's bias", len(norm.weight), len(norm.weight if norm.bias is None else norm.bias))
+        return self.record(ops.Norm, [x.width], x.value, norm)[0]
 
 
-def _fuse(recorded: list[Op]) -> list[Op]:
-    """Folds a norm into the linear op after it, and a sum into the linear op before it."""
-    uses = Counter(value for op in recorded for value in op.inputs.values())
-    fused = recorded[:1]
-    for op in recorded[1:]:
-        last = fused[-1]
-        private = len(last.outs) == 1 and uses[last.outs[0]] == 1 and last.outs[0] in op.inputs.values()
-        if (
-            private
-            and isinstance(last, ops.Norm)
-            and isinstance(op, ops.Linear)
-            and len(last.norm.weight) == op.x.width
-        ):
-            fused[-1] = replace(op, x=last.x, norm=last.norm)
-        elif private and isinstance(last, ops.Linear) and isinstance(op, ops.Add) and last.residual is None:
-            fused[-1] = replace(last, outs=op.outs, residual=op.y if op.x is last.outs[0] else op.x)
-        else:
-            fused.append(op)
-    return fused
-
-
-def _select_outputs(recorded: list[Op]) -> tuple[Op, ...]:
-    """Nothing mixes rows after the last attention, so from there on only the tokens that want logits are computed."""
-    cut = max((index for index, op in enumerate(recorded) if isinstance(op, ops.Attention | ops.Embed)), default=0) + 1
-    result, selected = recorded[:cut], dict[Activations, Activations]()
-    for op in recorded[cut:]:
-        for value in op.inputs.values():
-            if value not in selected:
-                selected[value] = Activations(value.width, selected=True)
-                result.append(ops.Select((selected[value],), value))
-        selected |= {value: Activations(value.width, selected=True) for value in op.outs}
-        inputs: dict[str, Any] = {name: selected[value] for name, value in op.inputs.items()}
-        result.append(replace(op, outs=tuple(selected[value] for value in op.outs), **inputs))
-    return tuple(result)
+def _check_layers(width: int, layers: Iterable[Dense]) -> None:
+    for layer in layers:
+        check_equal("a matrix and its input", width, layer.weight.columns)
+        check_equal(
+            "a matrix and its bias", layer.weight.rows, layer.weight.rows if layer.bias is None else layer.bias.size
+        )

@@ -1,30 +1,50 @@
-"""A model as a flat list of ops. `reference/ops.py` says exactly what each one computes."""
+"""The ops that a model is made of. `kernels/reference/` says exactly what each one computes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
+from qcandle.program.expression import IDENTITY, Expression
+from qcandle.program.state import KVCache, RecurrentState, State
 from qcandle.quant.tensor import Tensor
 
-Activation = Literal["silu", "gelu"]  # gelu is the tanh form
+MAX_OPERANDS = 8  # of an elementwise op
+MAX_EPILOGUE_OPERANDS = 2  # beside the products
 
 
 @dataclass(frozen=True, eq=False)
 class Activations:
-    """float32 [rows, width]: a row for each token of the step, or, if `selected`, for each that wants logits."""
+    """float32 [rows, width]: a row for each token of the step, or, if `selected`, for each that wants an output."""
 
     width: int
     selected: bool = False
 
 
+Operand = Activations | np.ndarray
+"""Of an expression. An array is a float32 vector that every row shares."""
+
+
+def width_of(operand: Operand) -> int:
+    return operand.width if isinstance(operand, Activations) else operand.size
+
+
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """x @ weight.T + bias"""
+    """x @ weight.T + bias. For experts, both have a first axis of experts."""
 
     weight: Tensor
     bias: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """One output of a linear op: `epilogue` of the products with one or two layers, and then of `operands`."""
+
+    layers: tuple[Dense, ...]
+    epilogue: Expression = IDENTITY
+    operands: tuple[Operand, ...] = ()  # as wide as the output
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,17 +73,44 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """Its inputs, matrices and states are whatever its fields hold of those types."""
+
     outs: tuple[Activations, ...]
+    layer: int = field(default=-1, kw_only=True)  # -1 before the first; what follows the last counts as one more
 
-    @property
-    def inputs(self) -> dict[str, Activations]:
-        return {
-            field.name: value for field in fields(self) if isinstance(value := getattr(self, field.name), Activations)
-        }
+    needs_every_row: ClassVar[bool] = False  # it mixes rows, or depends on where a row is in its sequence
 
-    @property
-    def matrices(self) -> tuple[Tensor, ...]:
-        return ()
+    inputs: tuple[Activations, ...] = field(init=False, repr=False)
+    matrices: tuple[Tensor, ...] = field(init=False, repr=False)
+    states: tuple[State, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        held = list(_leaves(tuple(value for name, value in vars(self).items() if name != "outs")))
+        for name, kind in (("inputs", Activations), ("matrices", Tensor), ("states", State)):
+            object.__setattr__(self, name, tuple(value for value in held if isinstance(value, kind)))
+
+    def substituted(self, change: Callable[[Any], Any]) -> Self:
+        """A copy with `change(value)` in place of each value that it holds, such as an input, output or matrix."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("inputs", "matrices", "states")}
+        return replace(self, **{name: _substituted(value, change) for name, value in fields.items()})
+
+
+def _leaves(values: tuple) -> Iterator[Any]:
+    for value in values:
+        if type(value) is tuple:
+            yield from _leaves(value)
+        elif isinstance(value, Projection | Dense):
+            yield from _leaves(tuple(vars(value).values()))
+        else:
+            yield value
+
+
+def _substituted(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is tuple:
+        return tuple(_substituted(item, change) for item in value)
+    if isinstance(value, Projection | Dense):
+        return replace(value, **{name: _substituted(item, change) for name, item in vars(value).items()})
+    return change(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +119,7 @@ class Embed(Op):
     index: Literal["token", "position"]
     scale: float
 
-    @property
-    def matrices(self) -> tuple[Tensor, ...]:
-        return (self.table,)
+    needs_every_row = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,134 +129,149 @@ class Norm(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Add(Op):
+class Elementwise(Op):
+    """An operand that is narrower than the output has each of its values repeated, as one for each head is."""
+
+    expression: Expression
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Op):
+    """Columns [start, start + count) of every `period` columns."""
+
     x: Activations
-    y: Activations
+    start: int
+    count: int
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
 class Select(Op):
-    """Keeps the rows of the tokens that want logits."""
+    """Keeps the rows of the tokens that want an output."""
 
     x: Activations
 
 
 @dataclass(frozen=True, eq=False)
 class Linear(Op):
-    """An output per layer, or, if `gated`, the single output `activation(first layer) * second layer`."""
+    """An output for each projection. They share an input, which is quantized once."""
 
     x: Activations
-    layers: tuple[Dense, ...]
-    activation: Activation | None = None
-    gated: bool = False
-    cap: float = 0.0  # cap * tanh(y / cap)
+    projections: tuple[Projection, ...]
     norm: Normalization | None = None  # of whole rows of x, first
-    residual: Activations | None = None  # added to the only output, last
-
-    @property
-    def matrices(self) -> tuple[Tensor, ...]:
-        return tuple(layer.weight for layer in self.layers)
 
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Rotates q and k, appends k and v to the cache, and attends causally."""
+    """Rotates q and k, appends k and v to the cache, and attends. With no k and v, an earlier op has filled it."""
+
+    q: Activations
+    k: Activations | None
+    v: Activations | None
+    cache: KVCache
+    scale: float
+    rope: Rope | None = None
+    cap: float = 0.0  # of the scaled scores: cap * tanh(score / cap)
+    causal: bool = True  # otherwise a token sees its whole sequence, which must come in one step
+    sinks: np.ndarray | None = None  # a score for each query head, which joins the softmax and has no value
+
+    needs_every_row = True
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.cache.key_size
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Op):
+    """Causal and depthwise. The state is the last `taps - 1` inputs."""
+
+    x: Activations
+    weight: np.ndarray  # [taps, channels]; the last tap multiplies the token's own input
+    state: RecurrentState
+
+    needs_every_row = True
+
+
+@dataclass(frozen=True, eq=False)
+class LinearAttention(Op):
+    """Each head keeps a matrix S [key size, value size]. For each token, S = decay * S + outer(k, v); out = q @ S.
+
+    With `beta` this is the gated delta rule (Yang et al., "Gated Delta Networks", 2024): v becomes
+    beta * (v - k @ (decay * S)). Without, it is Mamba-2's selective scan.
+    """
 
     q: Activations
     k: Activations
     v: Activations
-    head_size: int
-    scale: float
-    rope: Rope | None
-    window: int | None  # a token sees this many positions, its own included
-    cap: float  # of the scaled scores
+    decay: Activations  # one value for each head
+    beta: Activations | None
+    key_size: int
+    tiled: bool  # head h has the queries and keys of key head h % key_heads; otherwise h // (heads / key_heads)
+    state: RecurrentState
+
+    needs_every_row = True
+
+    @property
+    def heads(self) -> int:
+        return self.decay.width
+
+    @property
+    def key_heads(self) -> int:
+        return self.k.width // self.key_size
+
+    @property
+    def value_size(self) -> int:
+        return self.v.width // self.heads
+
+
+@dataclass(frozen=True)
+class Router:
+    """How scores choose experts. Ties go to the lower number."""
+
+    used: int
+    function: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into weights
+    normalize: bool = True  # the chosen experts' weights are scaled to sum to 1
+    groups: int = 1  # the experts are in this many runs,
+    groups_used: int = 1  # of which only the best may be chosen from,
+    group_top: int = 1  # by the sum of this many of their best
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Op):
+    """Outputs the numbers of each token's experts, best first, and their weights."""
+
+    scores: Activations
+    router: Router
+    bias: np.ndarray | None  # added to the weights for choosing only
+    scales: np.ndarray | None  # of each expert's final weight
 
 
 @dataclass(frozen=True, eq=False)
 class Experts(Op):
-    """Sums the gated feed-forward networks of each token's `used` best experts, weighted by softmax(`scores`)."""
+    """The weighted sum of the chosen experts' feed-forward networks."""
 
     x: Activations
-    scores: Activations
-    gate: Tensor  # [experts, hidden, width]
-    up: Tensor
-    down: Tensor  # [experts, width, hidden]
-    used: int
-    normalize: bool  # the chosen experts' weights are scaled to sum to 1
-    activation: Activation
+    chosen: Activations
+    weights: Activations
+    up: Projection  # of matrices [experts, hidden, width], with no operands
+    down: Dense  # [experts, width, hidden]
 
     @property
-    def matrices(self) -> tuple[Tensor, ...]:
-        return self.gate, self.up, self.down
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    ops: tuple[Op, ...]
-    source: Activations | None = None  # hidden states that come from an earlier part of the model, on another device
+    def experts(self) -> int:
+        return self.down.weight.shape[0]
 
     @property
-    def result(self) -> Activations:
-        return self.ops[-1].outs[0]
+    def used(self) -> int:
+        return self.chosen.width
 
-    @property
-    def attentions(self) -> list[Attention]:
-        return [op for op in self.ops if isinstance(op, Attention)]
+    def expert(self, index: int) -> tuple[Projection, Dense]:
+        """`up` and `down` of one expert."""
 
-    @property
-    def windows(self) -> list[int | None]:
-        """Layers with one window share cache pages."""
-        return list(dict.fromkeys(op.window for op in self.attentions))
+        def part(layer: Dense) -> Dense:
+            rows = layer.weight.shape[1]
+            bias = None if layer.bias is None else layer.bias[index]
+            return Dense(layer.weight.slice(index * rows, (index + 1) * rows), bias)
 
-    @property
-    def matrices(self) -> list[Tensor]:
-        """Each once, so a tied embedding counts once."""
-        return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(matrix.running_bytes for matrix in self.matrices)
-
-    def bytes_per_token(self, depth: int = 0, cache_bits: float = 16) -> int:
-        """What a decode step reads at context depth `depth`."""
-        total = 0.0
-        for op in self.ops:
-            if isinstance(op, Attention):
-                total += min(depth, op.window or depth) * 2 * op.k.width * cache_bits / 8
-            elif not isinstance(op, Embed):
-                share = op.used / op.scores.width if isinstance(op, Experts) else 1
-                total += share * sum(matrix.running_bytes for matrix in op.matrices)
-        return round(total)
-
-    def live_values(self) -> Iterator[tuple[Op, list[Activations]]]:
-        """Each op, with the values that later ops still need once it has run."""
-        last_use = {value: op for op in self.ops for value in op.inputs.values()}
-        live = [self.source] if self.source else []
-        for op in self.ops:
-            live = [value for value in (*live, *op.outs) if last_use.get(value, op) is not op]
-            yield op, live
-
-    def plan_buffers(self) -> dict[Activations, int]:
-        """A buffer number for each value. Values share one only if they have one width and are never live together."""
-        plan = {self.source: 0} if self.source else {}
-        widths, busy = [value.width for value in plan], set(plan.values())
-        for op, live in self.live_values():
-            for value in op.outs:
-                free = (number for number, width in enumerate(widths) if width == value.width and number not in busy)
-                plan[value] = next(free, len(widths))
-                if plan[value] == len(widths):
-                    widths.append(value.width)
-                busy.add(plan[value])
-            busy = {plan[value] for value in live}
-        return plan
-
-    def split(self, layers: int) -> tuple["Program", "Program"]:
-        """The first `layers` layers, and the rest."""
-        first_of_rest, cuts = self.attentions[layers], []
-        for index, (op, live) in enumerate(self.live_values()):
-            if op is first_of_rest:
-                break
-            if live == list(op.outs[:1]):
-                cuts.append(index + 1)
-        head = Program(self.ops[: cuts[-1]], self.source)
-        return head, Program(self.ops[cuts[-1] :], head.result)
+        return Projection(tuple(map(part, self.up.layers)), self.up.epilogue), part(self.down)

@@ -2,29 +2,30 @@
 
 import importlib.util
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qcandle.base import report, system
+from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.backend import CACHE_BITS, Backend, KVType
-from qcandle.program.ops import Program
+from qcandle.kernels.backend import Backend
+from qcandle.program.program import Program
+from qcandle.program.state import KV_TYPES, KVType
 from qcandle.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from qcandle.kernels.cuda.device import Device
 
-MAX_THREADS = 1024
 _RESERVED_POSITIONS = 4096  # of KV cache that must fit on a GPU beside its layers
 HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs
 
 
-def _check_count(name: str, value: Any, least: int, most: int) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most):
-        raise QcandleError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
+def _batch_size(program: Program, context: int, usual: int) -> int:
+    """A bidirectional model takes each sequence in one step."""
+    return usual if program.causal else max(usual, context)
 
 
-def _on_cpu(program: Program, kv_type: KVType, threads: int | None) -> Backend:
-    from qcandle.kernels.cpu import CpuBackend
+def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None) -> Backend:
+    from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
 
     needed, free = program.weight_bytes, system.available_memory()
     if needed > free:
@@ -32,7 +33,7 @@ def _on_cpu(program: Program, kv_type: KVType, threads: int | None) -> Backend:
             f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free. "
             "Close other programs, or use a smaller model or quantization."
         )
-    return CpuBackend(program, kv_type, threads)
+    return CpuBackend(program, kv_type, threads, _batch_size(program, context, MAX_TOKENS))
 
 
 def open_gpu(index: int = 0) -> "Device":
@@ -71,31 +72,33 @@ def _on_gpu(
     program: Program, gpu: "Device", layers: int | None, context: int, kv_type: KVType, threads: int | None
 ) -> Backend:
     """The last `layers` layers and the output matrix go to the GPU; by default as many as fit."""
-    from qcandle.kernels.cuda import CudaBackend, memory_needed
+    from qcandle.kernels.cuda import MAX_TOKENS, CudaBackend, memory_needed
     from qcandle.kernels.cuda.device import GpuMemoryError
     from qcandle.kernels.offload import SplitBackend
 
-    total, free = len(program.attentions), gpu.free_memory()
+    total, free, batch = program.layers, gpu.free_memory(), _batch_size(program, context, MAX_TOKENS)
+    counts = [total, *(total - layer for layer in program.split_points()), 0]  # layers that share a cache stay together
 
     def needed(count: int) -> int:
         part = program if count >= total else program.split(total - count)[1]
-        return memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type) + HEADROOM
+        return memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type, batch) + HEADROOM
 
     if layers is None:
-        layers = next((count for count in range(total, 0, -1) if needed(count) <= free), 0)
+        layers = next(count for count in counts if not count or needed(count) <= free)
         if layers < total:
             sizes = report.size(needed(total)), report.size(free)
             report.log.warning(
                 "The model needs %s and the GPU has %s free: %d of %d layers go to it.", *sizes, layers, total
             )
-    elif needed(layers) > free:
+    elif (layers := next(count for count in counts if count <= layers)) and needed(layers) > free:
         raise GpuMemoryError(needed(layers), free)
     if layers == 0:
-        return _on_cpu(program, kv_type, threads)
+        return _on_cpu(program, context, kv_type, threads)
     if layers >= total:
-        return CudaBackend(program, gpu, kv_type)
+        return CudaBackend(program, gpu, kv_type, batch)
     head, tail = program.split(total - layers)
-    return SplitBackend([(head, _on_cpu(head, kv_type, threads)), (tail, CudaBackend(tail, gpu, kv_type))])
+    parts = [_on_cpu(head, context, kv_type, threads), CudaBackend(tail, gpu, kv_type, batch)]
+    return SplitBackend(program, parts)
 
 
 def create_engine(
@@ -108,14 +111,13 @@ def create_engine(
     gpu_layers: int | None = None,
 ) -> Engine:
     """`device` is auto, cpu, cuda[:N], or numpy for the reference backend."""
-    _check_count("threads", threads, 1, MAX_THREADS)
-    _check_count("gpu_layers", gpu_layers, 0, 1 << 31)
-    if kv_type not in CACHE_BITS:
-        raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(CACHE_BITS)}.")
+    threads, gpu_layers = checked_threads(threads), checked_number("gpu_layers", gpu_layers, int, 0, optional=True)
+    if kv_type not in KV_TYPES:
+        raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(KV_TYPES)}.")
     if device == "numpy":
         from qcandle.kernels.reference import ReferenceBackend
 
-        return Engine(program, ReferenceBackend(program, kv_type), context)
+        return Engine(program, ReferenceBackend(program, kv_type, _batch_size(program, context, 512)), context)
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
         raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
     if device == "cpu" and gpu_layers:
@@ -127,6 +129,8 @@ def create_engine(
     else:
         gpu = open_gpu(int(device.partition(":")[2] or 0))
     backend = (
-        _on_gpu(program, gpu, gpu_layers, context, kv_type, threads) if gpu else _on_cpu(program, kv_type, threads)
+        _on_gpu(program, gpu, gpu_layers, context, kv_type, threads)
+        if gpu
+        else _on_cpu(program, context, kv_type, threads)
     )
     return Engine(program, backend, context)

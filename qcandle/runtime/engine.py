@@ -1,163 +1,229 @@
-"""Tokens in, logits out: sequences, their KV cache pages, and steps on a backend."""
+"""Tokens in, outputs out: steps of sequences on a backend."""
 
 import operator
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qcandle.base import system
 from qcandle.base.errors import ContextError, NonFiniteError, QcandleError
-from qcandle.kernels.backend import PAGE, Backend, Batch, Page, Span
-from qcandle.program.ops import Embed, Program
+from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
+from qcandle.program.ops import Embed
+from qcandle.program.program import Program
+from qcandle.program.state import PAGE, RECURRENT, ROLLBACK
+from qcandle.runtime.sequence import Block, Sequence, thinned
+from qcandle.runtime.store import StateStore
 
-ROLLBACK = PAGE
-"""Sliding-window layers keep this many positions beyond their window, so a short rollback costs nothing."""
-
-
-@dataclass(eq=False)
-class Sequence:
-    """The tokens whose keys and values are cached. Its memory is freed with it."""
-
-    tokens: list[int] = field(default_factory=list)
-    pages: dict[int | None, list[Page]] = field(default_factory=dict)
-    shared: int = 0  # another sequence may read this many of the first pages, so they are copied before a write
-
-    def reusable(self, tokens: list[int]) -> int:
-        """How many of the first of `tokens` this sequence can supply."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        return self._keepable(next((i for i, (a, b) in pairs if a != b), min(len(tokens), len(self.tokens))))
-
-    def truncate(self, length: int) -> None:
-        """Keeps the first `length` tokens, or none if sliding-window layers no longer hold what precedes them."""
-        length = self._keepable(min(length, len(self.tokens)))
-        del self.tokens[length:]
-        for pages in self.pages.values():
-            del pages[-(-length // PAGE) :]
-        self.shared = min(self.shared, -(-length // PAGE))
-
-    def fork(self, length: int) -> "Sequence":
-        """A new sequence that shares this one's pages, truncated to `length`."""
-        twin = Sequence(self.tokens.copy(), {window: pages.copy() for window, pages in self.pages.items()})
-        twin.truncate(length)
-        twin.shared = -(-len(twin.tokens) // PAGE)
-        self.shared = max(self.shared, twin.shared)
-        return twin
-
-    def _keepable(self, length: int) -> int:
-        for window, pages in self.pages.items():
-            oldest = max(0, min(length - 1, length + 1 - (window or length + 1)))
-            if length and pages[oldest // PAGE] is None:
-                return 0
-        return length
+Outputs = dict[str, np.ndarray]
+"""float32 [rows, width] for each of a program's outputs."""
 
 
 @dataclass
 class Feed:
-    """Tokens to append to a sequence. The last `outputs` of them get logits."""
+    """Tokens to append to a sequence. The last `outputs` of them get outputs."""
 
     sequence: Sequence
     tokens: list[int]
     outputs: int = 1
+    rollback: int = 0  # afterwards the sequence can be cut back by up to this many tokens at no cost
+    checkpoints: Collection[int] = ()  # lengths to which it may be cut back much later
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, width] for each of the program's
+
+    def part(self, start: int, stop: int) -> "Feed":
+        if stop - start == len(self.tokens):
+            return self
+        later, inputs = len(self.tokens) - stop, {name: rows[start:stop] for name, rows in self.inputs.items()}
+        outputs, rollback = min(stop - start, max(0, self.outputs - later)), max(0, self.rollback - later)
+        return Feed(self.sequence, self.tokens[start:stop], outputs, rollback, self.checkpoints, inputs)
 
 
 class Engine:
-    """Thread-safe, but each sequence belongs to one caller at a time."""
+    """Thread-safe, but each sequence belongs to one caller at a time. `lock` also guards `store`."""
 
     def __init__(self, program: Program, backend: Backend, context: int) -> None:
         tables = [op for op in program.ops if isinstance(op, Embed)]
-        self.program, self.backend = program, backend
+        self.backend, self.store = backend, StateStore(backend.blocks, backend.layout)
         self.context = min([context] + [op.table.rows for op in tables if op.index == "position"])
-        self.vocabulary = program.result.width
-        self._token_rows = min(op.table.rows for op in tables if op.index == "token")
-        self._windows, self._lock, self._closed = program.windows, threading.Lock(), False
-        system.renew_lock_after_fork(self, threading.Lock)
+        self.inputs, self.outputs = program.inputs, program.outputs
+        self.vocabulary = program.result.width  # of a decoder
+        self.token_rows = min((op.table.rows for op in tables if op.index == "token"), default=1 << 31)
+        self._paged = [group for group in backend.layout.block_bytes if group.paged]
+        self._recurrent, self.causal = RECURRENT in backend.layout.block_bytes, program.causal
+        assert self.causal or self.context <= backend.max_tokens
+        self._lock, self._closed = threading.RLock(), False
+        system.renew_lock_after_fork(self, threading.RLock)
 
-    def step(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[np.ndarray]:
-        """float32 [outputs, vocabulary] for each feed. Any number of tokens is run in batches that the backend holds.
+    @property
+    def program(self) -> Program:
+        """Until it is closed, since the program keeps the model's file open."""
+        return self.backend.program
 
-        After an interruption each sequence holds the batches that finished. If logits are not finite, the sequences
-        that they belong to are emptied, and `NonFiniteError` is raised.
+    @property
+    def lock(self) -> threading.RLock:
+        return self._lock
+
+    def run(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[Outputs]:
+        """The outputs for each feed. Any number of tokens is run in batches that the backend holds.
+
+        After an error or interruption each sequence holds the batches that finished, as far as it has their state. If
+        the main output is not finite, the sequences that it belongs to are emptied, and `NonFiniteError` is raised.
         """
-        results: list[list[np.ndarray]] = [[] for _ in feeds]
-        for parts in self._batches([self._checked(feed) for feed in feeds]):
-            logits = self._run([part for _, part in parts])
-            for index, part in parts:
-                results[index].append(logits[: part.outputs])
-                logits = logits[part.outputs :]
+        feeds, declared = [self._checked(feed) for feed in feeds], self.outputs
+        results: list[Outputs] = [{} for _ in feeds]
+        broken, main = set(), next(iter(declared))
+        for batch in self._batches(feeds):
+            parts = [feeds[index].part(start, stop) for index, start, stop in batch]
+            for name, rows in self._run(parts).items():
+                for (index, _, stop), part in zip(batch, parts, strict=True):
+                    whole, selected = feeds[index], declared[name].selected
+                    count, total = (each.outputs if selected else len(each.tokens) for each in (part, whole))
+                    own, rows = rows[:count], rows[count:]
+                    _place(results[index], name, own, total, total - (len(whole.tokens) - stop))
+                    if name == main and not np.isfinite(own).all():
+                        broken.add(index)
             if progress:
-                progress(sum(len(part.tokens) for _, part in parts))
-        empty = np.empty((0, self.vocabulary), np.float32)
-        joined = [parts[0] if len(parts) == 1 else np.concatenate([empty, *parts]) for parts in results]
-        broken = [feed for feed, logits in zip(feeds, joined, strict=True) if not np.isfinite(logits).all()]
-        for feed in broken:
-            feed.sequence.truncate(0)
+                progress(sum(len(part.tokens) for part in parts))
+        for index in broken:
+            feeds[index].sequence.truncate(0)
         if broken:
             raise NonFiniteError
-        return joined
+        return [each or {n: np.empty((0, v.width), np.float32) for n, v in declared.items()} for each in results]
+
+    def step(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[np.ndarray]:
+        """`run`, for the main output alone: float32 [outputs, vocabulary] for each feed."""
+        main = next(iter(self.outputs))
+        return [outputs[main] for outputs in self.run(feeds, progress)]
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """float32 [tokens, vocabulary], from position 0."""
-        tokens = list(tokens)
-        return self.step([Feed(Sequence(), tokens, len(tokens))])[0]
+        tokens = _token_ids(tokens)
+        try:
+            return self.step([Feed(Sequence(), tokens, len(tokens))])[0]
+        finally:
+            self.trim()
+
+    def trim(self) -> None:
+        """Gives back the memory of the sequences that are gone."""
+        with self._lock:
+            self.store.trim()
 
     def close(self) -> None:
         with self._lock:
             if not self._closed:
                 self._closed = True
+                self.store.close()
                 self.backend.close()
 
     def _checked(self, feed: Feed) -> Feed:
-        try:
-            tokens = [operator.index(token) for token in feed.tokens]
-        except TypeError:
-            raise QcandleError("Token ids must be integers. Use the tokenizer's encode() to get them.") from None
+        tokens, length = _token_ids(feed.tokens), len(feed.sequence.tokens) + len(feed.tokens)
         for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self._token_rows:
-                raise QcandleError(f"Token id {token} is out of range: this model has ids 0 to {self._token_rows - 1}.")
-        if len(feed.sequence.tokens) + len(tokens) > self.context:
-            raise ContextError(len(feed.sequence.tokens) + len(tokens), self.context)
-        return Feed(feed.sequence, tokens, feed.outputs)
+            if not 0 <= token < self.token_rows:
+                raise QcandleError(f"Token id {token} is out of range: this model has ids 0 to {self.token_rows - 1}.")
+        if length > self.context:
+            raise ContextError(length, self.context)
+        for name, value in self.inputs.items():
+            if np.shape(feed.inputs.get(name, ())) != (len(tokens), value.width):
+                raise QcandleError(f"The input {name} must have the shape {(len(tokens), value.width)}.")
+        if feed.sequence.tokens and tokens and not self.causal:
+            raise QcandleError("This model is bidirectional: it reads a whole text at once, and does not decode.")
+        return Feed(feed.sequence, tokens, min(feed.outputs, len(tokens)), feed.rollback, feed.checkpoints, feed.inputs)
 
-    def _batches(self, feeds: list[Feed]) -> list[list[tuple[int, Feed]]]:
-        """The feeds cut to fit the backend's batches, each part with its feed's index."""
-        batches: list[list[tuple[int, Feed]]] = []
+    def _batches(self, feeds: list[Feed]) -> list[list[tuple[int, int, int]]]:
+        """The feeds cut to fit the backend's batches: each part is a feed's index and a range of its tokens."""
+        batches: list[list[tuple[int, int, int]]] = []
         room = 0
         for index, feed in enumerate(feeds):
             start = 0
             while start < len(feed.tokens):
-                if not room:
+                if room < (1 if self.causal else len(feed.tokens)):
                     batches.append([])
                     room = self.backend.max_tokens
-                tokens = feed.tokens[start : start + room]
-                start, room = start + len(tokens), room - len(tokens)
-                outputs = min(len(tokens), max(0, feed.outputs - (len(feed.tokens) - start)))
-                batches[-1].append((index, Feed(feed.sequence, tokens, outputs)))
+                stop = min(start + room, len(feed.tokens))
+                batches[-1].append((index, start, stop))
+                start, room = stop, room - (stop - start)
         return batches
 
-    def _run(self, feeds: list[Feed]) -> np.ndarray:
+    def _run(self, feeds: list[Feed]) -> Outputs:
+        inputs = {name: np.concatenate([feed.inputs[name] for feed in feeds]) for name in self.inputs}
         with self._lock:
             if self._closed:
                 raise QcandleError("The model is closed. Load it again.")
-            logits = self.backend.run(Batch([self._span(feed) for feed in feeds]))
-        for feed in feeds:
-            sequence = feed.sequence
-            sequence.tokens += feed.tokens
-            for window, pages in sequence.pages.items():
-                expired = max(0, len(sequence.tokens) - window - ROLLBACK) // PAGE if window else 0
-                pages[:expired] = [None] * expired
-        return logits
+            try:
+                self.store.begin_step()
+                states = [self._reserve(feed) for feed in feeds]
+                outputs = self.backend.run(Batch(list(map(self._span, feeds, states)), inputs))
+                for feed, written in zip(feeds, states, strict=True):
+                    self._commit(feed, written)
+            except BaseException:
+                for feed in feeds:
+                    feed.sequence.truncate(len(feed.sequence.tokens))
+                raise
+        return outputs
 
-    def _span(self, feed: Feed) -> Span:
-        """Gives the sequence pages of its own for the positions that are about to be written."""
+    def _reserve(self, feed: Feed) -> list[Block]:
+        """Gives the sequence pages of its own for the new tokens, and returns where each writes its recurrent state."""
         sequence, start = feed.sequence, len(feed.sequence.tokens)
-        first, needed = start // PAGE, -(-(start + len(feed.tokens)) // PAGE)
-        for window in self._windows:
-            pages = sequence.pages.setdefault(window, [])
-            del pages[-(-start // PAGE) :]  # left by an interrupted step
+        first, end = start // PAGE, start + len(feed.tokens)
+        for group in self._paged:
+            pages = sequence.pages.setdefault(group, [])
             if first < min(sequence.shared, len(pages)):
-                pages[first] = self.backend.new_page(window, pages[first])
-            pages += [self.backend.new_page(window) for _ in range(needed - len(pages))]
+                pages[first] = self.store.allocate(group, pages[first])
+            pages += [self.store.allocate(group) for _ in range(-(-end // PAGE) - len(pages))]
         sequence.shared = min(sequence.shared, first)
-        return Span(feed.tokens, start, feed.outputs, sequence.pages)
+        if not self._recurrent:
+            return []
+        sequence.recurrent, targets = True, list[Block]()
+        block = sequence.recent.get(start)
+        for length in range(start, end):  # a state that is kept is not written over
+            if block is None or length >= end - feed.rollback or (length > start and length in feed.checkpoints):
+                block = self.store.allocate(RECURRENT)
+            targets.append(block)
+        return targets
+
+    def _span(self, feed: Feed, targets: list[Block]) -> Span:
+        sequence, start, states = feed.sequence, len(feed.sequence.tokens), []
+        if targets:
+            source = (sequence.recent.get(start) or sequence.checkpoints[start]).id if start else NO_BLOCK
+            states = [source, *(block.id for block in targets)]
+            if source == states[1]:  # it is about to be written over, and an interruption would leave it half done
+                del sequence.recent[start]
+        pages = {group: [page.id if page else NO_BLOCK for page in each] for group, each in sequence.pages.items()}
+        return Span(feed.tokens, start, feed.outputs, pages, states)
+
+    def _commit(self, feed: Feed, targets: list[Block]) -> None:
+        sequence, start = feed.sequence, len(feed.sequence.tokens)
+        sequence.tokens += feed.tokens
+        end = len(sequence.tokens)
+        for group, pages in sequence.pages.items():
+            expired = max(0, end - group.window - ROLLBACK) // PAGE if group.window else 0
+            pages[:expired] = [None] * expired
+        if targets:
+            written = dict(enumerate(targets, start + 1))
+            kept = sequence.checkpoints | {length: written.pop(length) for length in written.keys() & feed.checkpoints}
+            oldest = end - feed.rollback
+            sequence.recent = {
+                length: block for length, block in (sequence.recent | written).items() if length >= oldest
+            }
+            older = thinned((length for length in kept if length < oldest), end, self.store.most_checkpoints)
+            sequence.checkpoints = {
+                length: block for length, block in kept.items() if length >= oldest or length in older
+            }
+
+
+def _token_ids(tokens: Iterable[int]) -> list[int]:
+    try:
+        return [operator.index(token) for token in tokens]
+    except TypeError:
+        raise QcandleError("Token ids must be a list of integers. Use the tokenizer's encode() to get them.") from None
+
+
+def _place(outputs: Outputs, name: str, rows: np.ndarray, total: int, stop: int) -> None:
+    """Puts rows that end at `stop` into an output of `total` rows, with no copy if they are all of it."""
+    if len(rows) == total:
+        outputs[name] = rows
+    elif len(rows):
+        if name not in outputs:
+            outputs[name] = np.empty((total, rows.shape[1]), np.float32)
+        outputs[name][stop - len(rows) : stop] = rows

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from starlette.exceptions import HTTPException
 
 from qcandle.base.report import log
+from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.generation.job import Job
-from qcandle.tasks.generation.scheduler import Scheduler
 
 _STOPPING = "The server is shutting down. Try again once it is back."
 _BROKEN = "The server can no longer run the model. Its log has the cause. Restart it."

@@ -50,12 +50,12 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 @pytest.mark.parametrize(
     ("file", "function"),
     [
-        ("api/loaded.py", "generator"),
+        ("api/loaded.py", "_generator"),
         ("tokenizers/__init__.py", "<module>"),
         ("jinja2/__init__.py", "<module>"),
         ("llguidance/__init__.py", "<module>"),
         ("generation/grammar.py", "_compile"),
-        ("cpu/__init__.py", "apply"),
+        ("kernels/backend.py", "run_rows"),
     ],
 )
 def test_parent_and_child_both_work(tmp_path, file, function):

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from qcandle import models
 from qcandle.calibration import attention, stream, workers
 from qcandle.calibration.compensation import compensate, compensate_heads
 from qcandle.calibration.covariance import Covariance
+from qcandle.kernels.reference.attention import attention_weights, rotate
 from qcandle.program.ops import Activations, Attention, Rope
+from qcandle.program.state import KVCache
 from qcandle.quant import codec
 from qcandle.quant.formats import Q4_0
 from tests.support import tiny
@@ -13,7 +14,15 @@ from tests.support import tiny
 
 def attention_op(window=None, interleaved=True):
     rope = Rope(np.array([0.3, 0.01, 1e-4], np.float32), interleaved, magnitude=1.2)
-    return Attention((Activations(32),), Activations(32), Activations(16), Activations(16), 8, 0.3, rope, window, 0.0)
+    return Attention(
+        (Activations(32),), Activations(32), Activations(16), Activations(16), KVCache(2, 8, 8, window), 0.3, rope
+    )
+
+
+def attend(op, q, k, v):
+    q, k = (rotate(x, op, np.arange(len(q))) for x in (q, k))
+    mixed = attention_weights(op, q, k) @ v.reshape(k.shape).transpose(1, 0, 2)[:, None]
+    return mixed.transpose(2, 0, 1, 3).reshape(len(q), -1)
 
 
 @pytest.mark.parametrize(("window", "interleaved"), [(None, True), (9, False)])
@@ -23,21 +32,21 @@ def test_gradients_agree_with_finite_differences(window, interleaved):
     for index, gradient in enumerate(attention.gradients(op, outer, *inputs)):
         step = 1e-5 * random.standard_normal(gradient.shape)
         moved = [x + step if place == index else x for place, x in enumerate(inputs)]
-        change = ((stream.attend(op, *moved) - stream.attend(op, *inputs)) * outer).sum()
+        change = ((attend(op, *moved) - attend(op, *inputs)) * outer).sum()
         assert (gradient * step).sum() == pytest.approx(change, rel=1e-3)
 
 
-@pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3moe", "gemma3", "phi3", "falcon", "gpt2"])
 def test_each_attention_is_measured_and_early_values_count_most(architecture):
     program, found = stream.named_program(tiny.tiny_model(architecture))[0], []
     with workers.start(2) as pool:
-        walk = stream.Stream(np.array([tiny.TOKENS, tiny.TOKENS[::-1]]), pool)
+        walk = stream.Stream(program, np.array([tiny.TOKENS, tiny.TOKENS[::-1]]), pool)
         for op in program.ops[:-1]:
             walk.run(op)
             found += filter(None, [attention.measure(op, program, walk, pool)])
     assert len(found) == 2
     for q, k, v in found:
-        assert (len(q.heads), len(k.heads)) == (8, program.attentions[0].k.width // 16)
+        assert (len(q.heads), len(k.heads)) == (8, program.states[0].heads)
         costs = np.square(v.tokens).sum(1)
         assert costs[:, 0].min() > 10 * costs[:, -1].max()
 

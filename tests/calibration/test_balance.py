@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from qcandle import models
 from qcandle.calibration import balance, workers
 from qcandle.converter.encode import encode
 from qcandle.loaders.model_file import ModelFile
@@ -23,7 +22,7 @@ def changed(file, tensors):
     return ModelFile(file.name, file.metadata, file.tensors | tensors)
 
 
-@pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DECODERS)
 def test_the_model_computes_what_it_did(architecture):
     file = tiny.tiny_model(architecture)
     tensors = rescaled(file)

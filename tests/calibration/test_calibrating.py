@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import qcandle
-from qcandle import QcandleError, models
+from qcandle import QcandleError
 from qcandle.calibration import budget, stream, workers
 from qcandle.cli import main
+from qcandle.kernels.reference import stateless
 from qcandle.loaders.gguf import read_gguf
 from qcandle.loaders.model_file import bits_per_weight
 from qcandle.quant.formats import Q4_0, Q5_0, Q8_0
@@ -40,19 +41,18 @@ def types(path):
     return {name: tensor.format for name, tensor in read_gguf(path).tensors.items()}
 
 
-@pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DECODERS)
 def test_a_stream_feeds_the_output_matrix_what_the_engine_does(architecture):
     file, seen = tiny.tiny_model(architecture, window=40 if architecture == "gemma3" else None), []
     program, _ = stream.named_program(file)
     with workers.start(2) as pool:
-        walk = stream.Stream(np.array([tiny.TOKENS[::-1], tiny.TOKENS]), pool)
-        stream.observe(program, walk, lambda pieces, x: seen.append(x), lambda share: None)
-    last = program.ops[-1]
-    logits = stream.ops.soft_cap(seen[-1][100:] @ last.matrices[0].dequantize().T, last.cap)
+        chunks = np.array([tiny.TOKENS[::-1], tiny.TOKENS])
+        stream.observe(program, chunks, pool, lambda pieces, x: seen.append(x), lambda share: None)
+    logits = stateless.project(seen[-1][100:], program.ops[-1].projections[0], {})
     assert oracles.relative_error(logits, tiny.logits(file)) < 2e-3
 
 
-@pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DECODERS)
 def test_every_architecture_gets_closer_to_its_original(tmp_path, text, architecture):
     path, exact_table = source(tmp_path, architecture), {"token_embd": "F32"}
     plain = qcandle.convert(path, tmp_path / "plain.gguf", "Q4_0", tensor_types=exact_table)

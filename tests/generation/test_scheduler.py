@@ -9,8 +9,8 @@ import pytest
 
 import qcandle
 from qcandle.base.errors import ContextError, NonFiniteError
+from qcandle.runtime.scheduler import SHARED_CHUNK
 from qcandle.tasks.generation.job import Job
-from qcandle.tasks.generation.scheduler import SHARED_CHUNK
 from tests.support.scripted import random_model, record_steps
 
 SEEDED = {"max_tokens": 12, "seed": 5, "repeat_penalty": 1.2}
@@ -123,10 +123,10 @@ def test_non_finite_logits_fail_only_their_own_job(model, alone, monkeypatch):
     run = model._loaded.engine.backend.run
 
     def poisoned(batch):
-        logits = run(batch)
+        outputs = run(batch)
         if batch.spans[-1].tokens[-1] == ord("!") and len(batch.spans[-1].tokens) > 1:
-            logits[-1] = np.nan
-        return logits
+            outputs["logits"][-1] = np.nan
+        return outputs
 
     monkeypatch.setattr(model._loaded.engine.backend, "run", poisoned)
     stream = model.stream(PROMPTS[1], **SEEDED)

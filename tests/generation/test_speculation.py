@@ -3,7 +3,7 @@ import random
 import pytest
 
 import qcandle
-from qcandle.tasks.generation.drafters import Guess, Lookup
+from qcandle.tasks.generation.drafters import DraftToken, Lookup
 from qcandle.tasks.generation.speculation import Speculator
 from tests.support.scripted import random_model, record_steps, scripted_model
 
@@ -49,7 +49,7 @@ def test_guesses_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
 
 def test_lookup_follows_the_longest_match():
     def guessed(text):
-        guesses = Lookup().guesses(list(text.encode()), None)
+        guesses = Lookup().draft(list(text.encode()), None)
         return bytes(guess.token for guess, _ in zip(guesses, range(5), strict=False))
 
     assert guessed("the red fox, a bad dog, the red") == b" fox,"
@@ -68,11 +68,11 @@ def simulated_speedup(accuracy, guess_cost, step_cost):
     chance, now = random.Random(0), 0.0
 
     class Drafter:
-        def guesses(self, tokens, sampler):
+        def draft(self, tokens, sampler):
             nonlocal now
             while True:
                 now += guess_cost
-                yield Guess(int(chance.random() >= accuracy(len(tokens))), 0.9)
+                yield DraftToken(int(chance.random() >= accuracy(len(tokens))), 0.9)
 
     speculator, tokens = Speculator([Drafter()], lambda: now), []
     while len(tokens) < 1000:

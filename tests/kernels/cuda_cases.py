@@ -11,9 +11,11 @@ import pytest
 
 from qcandle.kernels.cuda import CudaBackend, lowering, self_check
 from qcandle.kernels.reference import ReferenceBackend
-from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K
+from qcandle.program import functions
+from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K
 from qcandle.runtime import devices
-from qcandle.runtime.engine import Engine, Feed, Sequence
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.sequence import Sequence
 from tests.support import programs
 from tests.support.cuda_host.device import HostDevice
 from tests.support.oracles import relative_error
@@ -50,7 +52,7 @@ def test_cublas_product(format):
     check(programs.product(format), [19], 6e-4, tokens=list(range(19)))
 
 
-@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu")])
+@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu_tanh")])
 def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 3, 20], 1e-5)
 
@@ -62,13 +64,37 @@ def test_attention(name, kv_type):
     check(programs.attention(**programs.ATTENTIONS[name]), pieces, 1e-3, kv_type)
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-def test_experts(normalize):
-    check(programs.experts(normalize), [1, 2, 17], 1e-5)
+@pytest.mark.parametrize("router", programs.ROUTERS)
+def test_experts(router):
+    check(programs.experts(router), [1, 2, 17], 1e-5)
+
+
+def test_experts_with_biases_and_no_gate():
+    check(programs.experts("softmax", (F32, F32)), [1, 2, 17], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "softplus", "tanh", "gelu", "relu"])
+def test_elementwise_functions(name):
+    check(programs.elementwise(getattr(functions, name)), [71], 1e-6, tokens=list(range(71)))
+
+
+def test_broadcasts_slices_and_epilogues():
+    check(programs.broadcasts_and_slices(), [1, 3, 20], 1e-5)
+
+
+@pytest.mark.parametrize("name", programs.RECURRENCES)
+def test_convolution_and_linear_attention(name):
+    check(programs.recurrent(**programs.RECURRENCES[name]), [1, 2, 20, 1], 1e-5)
+
+
+def test_bidirectional_attention_over_packed_texts():
+    program, lengths = programs.attention(32, 4, 2, causal=False), [5, 1, 70]
+    actual = programs.packed(program, CudaBackend(program, device()), lengths)
+    assert relative_error(actual, programs.packed(program, ReferenceBackend(program), lengths)) < 2e-4
 
 
 def test_quantized_experts():
-    check(programs.experts(True, (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 17], 0.03)
+    check(programs.experts("normalized", (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 17], 0.03)
 
 
 @pytest.mark.parametrize(("format", "tolerance"), [(F16, 3e-3), (None, 0.1)], ids=["floats", "mixed"])

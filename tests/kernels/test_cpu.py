@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from qcandle.kernels.cpu import CpuBackend
+from qcandle.kernels.reference import ReferenceBackend
+from qcandle.program import functions
 from qcandle.quant import packing
-from qcandle.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
+from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
 from qcandle.quant.tensor import Tensor
 from tests.support import programs
 from tests.support.oracles import relative_error
@@ -18,9 +20,9 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 
 def check(program, pieces, tolerance, kv_type="f16", tokens=programs.TOKENS):
     """Close to the numpy backend, and the same bits at once on one thread as in pieces on three."""
-    whole = programs.run(program, CpuBackend(program, kv_type, 1), [sum(pieces)], tokens)
+    whole = programs.run(program, CpuBackend(program, kv_type, 1, sum(pieces)), [sum(pieces)], tokens)
     assert relative_error(whole, programs.expected(program, sum(pieces), kv_type, tokens)) < tolerance
-    assert np.array_equal(programs.run(program, CpuBackend(program, kv_type, 3), pieces, tokens), whole)
+    assert np.array_equal(programs.run(program, CpuBackend(program, kv_type, 3, max(pieces)), pieces, tokens), whole)
 
 
 @each_format
@@ -42,7 +44,7 @@ def test_extreme_codes_do_not_overflow(format):
     check(programs.product(format, matrix), [1, 1, 10], 1e-5, tokens=list(range(12)))
 
 
-@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu")])
+@pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu_tanh")])
 def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 4, 20], 1e-5)
 
@@ -53,13 +55,37 @@ def test_attention(name, kv_type):
     check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, kv_type)
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-def test_experts(normalize):
-    check(programs.experts(normalize), [1, 2, 40], 1e-5)
+@pytest.mark.parametrize("router", programs.ROUTERS)
+def test_experts(router):
+    check(programs.experts(router), [1, 2, 40], 1e-5)
+
+
+def test_experts_with_biases_and_no_gate():
+    check(programs.experts("softmax", (F32, F32)), [1, 2, 17], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "softplus", "tanh", "gelu", "relu"])
+def test_elementwise_functions(name):
+    check(programs.elementwise(getattr(functions, name)), [1, 70], 1e-6, tokens=list(range(71)))
+
+
+def test_broadcasts_slices_and_epilogues():
+    check(programs.broadcasts_and_slices(), [1, 3, 20], 1e-5)
+
+
+@pytest.mark.parametrize("name", programs.RECURRENCES)
+def test_convolution_and_linear_attention(name):
+    check(programs.recurrent(**programs.RECURRENCES[name]), [1, 2, 60, 1, 300, 5], 1e-5)
+
+
+def test_bidirectional_attention_over_packed_texts():
+    program, lengths = programs.attention(32, 4, 2, causal=False), [5, 1, 70, 290, 24, 25]
+    actual = programs.packed(program, CpuBackend(program, threads=3, max_tokens=300), lengths)
+    assert relative_error(actual, programs.packed(program, ReferenceBackend(program), lengths)) < 2e-4
 
 
 def test_quantized_experts():
-    check(programs.experts(True, (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 40], 0.02)
+    check(programs.experts("normalized", (Q4_K, Q6_K, Q4_0), 256, 96), [1, 2, 40], 0.02)
 
 
 @pytest.mark.parametrize(("format", "tolerance"), [(F16, 5e-4), (None, 0.07)], ids=["floats", "mixed"])

@@ -14,23 +14,34 @@ import pytest
 from qcandle import QcandleError
 from qcandle.kernels.cuda import CudaBackend, lowering, memory_needed, self_check
 from qcandle.kernels.cuda.sources import OPTIONS, Source
+from qcandle.program import functions
+from qcandle.program.expression import IDENTITY
 from qcandle.quant.formats import F16, FORMATS, Q4_K, Q6_K, Q8_0, running_form
 from qcandle.runtime import devices
 from tests.support import programs
 from tests.support.cuda_host.device import HostDevice, compiler
 
 ARCHITECTURES = (75, 80, 89, 90)
+SWIGLU = programs.experts("softmax").ops[-1].up.epilogue
 
 
 def specializations():
     """Each format in each of its kernels, each way to combine matrices, and the shapes of attention."""
     for format in dict.fromkeys(map(running_form, FORMATS.values())):
         yield Source("matrix.cu", (format,))
-        yield from (lowering.matvec_source((format,), False, tile) for tile in (1, 4))
-    for formats, gated in (((Q4_K, Q4_K), True), ((Q8_0, F16), True), ((Q4_K, Q4_K, Q6_K), False)):
-        yield from (lowering.matvec_source(formats, gated, tile) for tile in (1, 4))
+        yield from (lowering.matvec_source((format,), (IDENTITY,), tile) for tile in (1, 4))
+    for formats, epilogues in (
+        ((Q4_K, Q4_K), (SWIGLU,)),
+        ((Q8_0, F16), (SWIGLU,)),
+        ((Q4_K, Q4_K, Q6_K), (IDENTITY,) * 3),
+    ):
+        yield from (lowering.matvec_source(formats, epilogues, tile) for tile in (1, 4))
     for size, share in ((64, 1), (64, 3), (96, 1), (128, 1), (128, 4), (256, 4)):
-        yield from (lowering.attention_source(size, share, q8) for q8 in (False, True))
+        yield from (lowering.attention_source(size, size, share, q8) for q8 in (False, True))
+    yield lowering.attention_source(576, 512, 1, False)
+    yield lowering.elementwise_source(programs.elementwise(functions.softplus).ops[-1].expression)
+    yield from (lowering.route_source(256, groups) for groups in (1, 8))
+    yield from map(lowering.recurrent_source, (4, 128))
     yield Source("rows.cu")
 
 
@@ -70,7 +81,7 @@ def test_nvrtc_compiles_every_kernel(architecture, record_property):
     report += [f"  {s.file} {s.formats} {dict(s.constants)} spills {size} B" for s, size in spills.items() if size]
     record_property("report", "\n".join(report))
     assert len(registers) >= len(sources)
-    assert not spills[lowering.matvec_source((Q4_K, Q4_K), True, 1)]
+    assert not spills[lowering.matvec_source((Q4_K, Q4_K), (SWIGLU,), 1)]
 
 
 def test_kernels_match_numpy_under_address_sanitizer():

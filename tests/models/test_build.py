@@ -9,14 +9,14 @@ import pytest
 
 from qcandle import models
 from qcandle.base.errors import QcandleError
-from qcandle.program.ops import Linear
+from qcandle.program.ops import Attention, Linear
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
 from tests.support import tiny
 from tests.support.oracles import relative_error
 from tests.support.tiny import tiny_model
 
-EVERY = pytest.mark.parametrize("architecture", models.ARCHITECTURES)
+EVERY = pytest.mark.parametrize("architecture", tiny.DECODERS)
 
 
 def edited(file, settings=None, tensors=None):
@@ -36,7 +36,9 @@ def test_a_tied_embedding_is_held_once(architecture):
     file = tiny_model(architecture, tied=True)
     program, _ = models.build(file)
     assert program.ops[-1].matrices == (file.tensors["token_embd.weight"],)
-    assert program.weight_bytes == sum(tensor.nbytes for tensor in file.tensors.values() if len(tensor.shape) > 1)
+    assert program.weight_bytes == sum(
+        t.nbytes for name, t in file.tensors.items() if t.rows > 1 and "conv" not in name
+    )
 
 
 def test_a_llama_layer_is_five_ops():
@@ -47,8 +49,9 @@ def test_a_llama_layer_is_five_ops():
 
 def test_layers_share_their_rope_tables():
     program, _ = models.build(tiny_model("gemma3", layers=12, window=8))
-    assert len({op.rope for op in program.attentions}) == 2
-    assert [op.window for op in program.attentions] == [8, 8, 8, 8, 8, None] * 2
+    attentions = [op for op in program.ops if isinstance(op, Attention)]
+    assert len({op.rope for op in attentions}) == 2
+    assert [op.cache.window for op in attentions] == [8, 8, 8, 8, 8, None] * 2
 
 
 @EVERY
@@ -100,7 +103,9 @@ attention.head_count_kv attention.key_length attention.value_length attention.ca
 attention.layer_norm_epsilon attention.layer_norm_rms_epsilon attention.sliding_window attention.sliding_window_pattern
 attention.rope_pattern rope.dimension_count rope.freq_base rope.freq_base_swa rope.scale_linear rope.scaling.type
 rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_length rope.scaling.yarn_beta_fast
-rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate"""
+rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate rope.scaling.yarn_attn_factor rope.scaling.yarn_log_multiplier
+nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.state_size ssm.group_count
+ssm.time_step_rank ssm.inner_size"""
 _NUMBERS = [0, 1, 3, -1, 0.5, 1e-40, 1e38, math.nan, math.inf, np.uint32(2**32 - 1), np.uint64(2**63), 2**31 - 1]
 
 
@@ -150,7 +155,7 @@ def test_the_context_in_force(caplog):
     assert models.build(tiny_model("gpt2"), 1000)[1] == 512
     assert "only 512 positions" in caplog.text
     for context in (0, -1, 2**31, 1.5, "8", True):
-        with pytest.raises(QcandleError, match="context must be a whole number"):
+        with pytest.raises(QcandleError, match="context must be an integer"):
             models.build(tiny_model(), context)
 
 

@@ -11,7 +11,7 @@ from qcandle.converter.writer import write_gguf
 from qcandle.loaders.gguf import read_gguf
 from tests.support import peer_converter, tiny
 from tests.support.oracles import llama_cpp_folder, llama_cpp_logits, llama_cpp_module, relative_error
-from tests.support.variants import VARIANTS
+from tests.support.variants import DECODERS, VARIANTS
 
 LIMIT = 1e-2
 CONTEXT = 256
@@ -20,7 +20,7 @@ CONTEXT = 256
 @pytest.fixture(scope="module")
 def peer_files(checkpoint, tmp_path_factory):
     source, root, paths = llama_cpp_folder(), tmp_path_factory.mktemp("peer"), []
-    for name in VARIANTS:
+    for name in DECODERS:
         paths += [shutil.copytree(checkpoint(name)[0], root / name), root / f"{name}.gguf"]
     paths += [root / "qwen2", root / "fused.gguf"]
     done = subprocess.run([sys.executable, peer_converter.__file__, source, *paths], capture_output=True, text=True)
@@ -28,7 +28,7 @@ def peer_files(checkpoint, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", DECODERS)
 def test_llama_cpp_runs_our_file(checkpoint, tmp_path, name):
     llama_cpp_module()
     file = from_checkpoint(checkpoint(name)[0])
@@ -37,7 +37,7 @@ def test_llama_cpp_runs_our_file(checkpoint, tmp_path, name):
     assert relative_error(theirs, tiny.logits(VARIANTS[name].assumed(file), context=CONTEXT)) < LIMIT
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", DECODERS)
 def test_we_run_the_file_of_its_converter(peer_files, checkpoint, name):
     path = peer_files / f"{name}.gguf"
     file = read_gguf(path)

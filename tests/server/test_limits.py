@@ -175,7 +175,7 @@ def test_a_slow_upload_that_keeps_going_is_answered(impatient):
 FAULTS = """
 from qcandle.base.errors import OutOfMemoryError
 from qcandle.tasks.generation.job import Job
-from qcandle.tasks.generation.scheduler import Scheduler
+from qcandle.runtime.scheduler import Scheduler
 
 class Panic(BaseException):
     pass

@@ -17,7 +17,7 @@ import pytest
 
 from qcandle.base import system
 from qcandle.jit.compiler import Compiled
-from qcandle.kernels import cpu
+from qcandle.kernels.cpu import blocks
 
 GUARDED_FOLDERS = {"kernels", "quant", "calibration", "compatibility"}
 GUARD = 1 << 20
@@ -86,7 +86,7 @@ def guarded():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(system, "allocate", allocate)
         patch.setattr(Compiled, "__call__", _with_guarded_copies(Compiled.__call__, allocate))
-        patch.setattr(cpu, "_ARENA", 0)  # each page of the KV cache gets guards of its own
+        patch.setattr(blocks, "_ARENA", 0)  # each page of the KV cache gets guards of its own
         yield
     for pending in checks:
         pending()

@@ -3,11 +3,16 @@
 import numpy as np
 
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.program import functions
+from qcandle.program.functions import sigmoid, silu, soft_cap
 from qcandle.program.graph import Graph
-from qcandle.program.ops import Dense, Rope
+from qcandle.program.node import Node
+from qcandle.program.ops import Dense, Rope, Router
+from qcandle.program.state import KVCache
 from qcandle.quant.formats import F16, F32, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
-from qcandle.runtime.engine import Engine, Feed, Sequence
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.sequence import Sequence
 from tests.support.blocks import random_tensor
 
 VOCABULARY = 71
@@ -29,7 +34,7 @@ def columns_for(format):
 
 def embedding(format):
     g = Graph()
-    return g.finish(g.embed(random_tensor(format, (VOCABULARY, columns_for(format))), 3.0))
+    return g.finish(out=g.embed(random_tensor(format, (VOCABULARY, columns_for(format))), 3.0))
 
 
 def product(format, matrix=None):
@@ -39,11 +44,11 @@ def product(format, matrix=None):
     inputs[0], inputs[1], inputs[2] = 127, -127, 0
     inputs[3:, ::32] = 127
     matrix = matrix or random_tensor(format, (77, columns))
-    return g.finish(g.linear(g.embed(Tensor.from_floats(inputs / 64)), Dense(matrix, _vector(matrix.rows, 2))))
+    return g.finish(out=g.linear(g.embed(Tensor.from_floats(inputs / 64)), Dense(matrix, _vector(matrix.rows, 2))))
 
 
 def feed_forward(center, activation, width=100):
-    g = Graph()
+    g, activate = Graph(), getattr(functions, activation)
     x = _inputs(g, width) + g.embed_positions(random_tensor(F16, (len(TOKENS), width)))
 
     def norm(x, size, seed):
@@ -51,16 +56,35 @@ def feed_forward(center, activation, width=100):
         return g.layer_norm(x, weight, _vector(size, seed + 1), 1e-5) if center else g.rms_norm(x, weight, 1e-5)
 
     gate, up = (Dense(random_tensor(F32, (45, width), seed), _vector(45, seed)) for seed in (1, 2))
-    x = x + g.linear(g.gated(norm(x, width, 3), gate, up, activation), Dense(random_tensor(F32, (width, 45))))
-    x = x + norm(g.linear(norm(x, width // 5, 4), Dense(random_tensor(F32, (width, width))), activation), width, 5)
-    return g.finish(g.linear(x, Dense(random_tensor(F32, (33, width))), cap=2.0))
+    gate, up = g.linears(norm(x, width, 3), gate, up)
+    x = x + g.linear(activate(gate) * up, Dense(random_tensor(F32, (width, 45))))
+    x = x + norm(activate(g.linear(norm(x, width // 5, 4), Dense(random_tensor(F32, (width, width))))), width, 5)
+    return g.finish(out=soft_cap(g.linear(x, Dense(random_tensor(F32, (33, width)))), 2.0))
 
 
-def attention(head_size, heads, kv_heads, pairs=0, interleaved=False, **settings):
+def elementwise(function, width=45):
+    """Its inputs are spread over [-12, 12]."""
+    g, inputs = Graph(), np.linspace(-12, 12, VOCABULARY * width).reshape(VOCABULARY, width)
+    return g.finish(out=function(g.embed(Tensor.from_floats(inputs))))
+
+
+def broadcasts_and_slices():
+    """Operands that are repeated by whole vectors and by less, and epilogues of two products and two operands."""
     g = Graph()
-    q, k, v = (_inputs(g, count * head_size, seed) for seed, count in enumerate((heads, kv_heads, kv_heads)))
-    rope = Rope((0.9 ** np.arange(pairs)).astype(np.float32), interleaved, 1.3) if pairs else None
-    return g.finish(g.attention(q, k, v, head_size, rope=rope, **settings))
+    x, (a, b, c) = _inputs(g, 96), g.split(_inputs(g, 3 * 37, 1), 32, 1, 4)
+    first, second, third, fourth = g.linears(x, *(Dense(random_tensor(F32, (96, 96), seed)) for seed in range(4)))
+    mixed = ((a - first / (second * second + 1.0)) * _vector(96, 0)).value
+    return g.finish(out=Node(96, x.store, mixed) * b + third * c - fourth * _vector(2, 1))
+
+
+def attention(head_size, heads, kv_heads, pairs=0, interleaved=False, value_size=None, window=None, **settings):
+    """With `shared`, a second op reads the first one's cache."""
+    g, cache = Graph(), KVCache(kv_heads, head_size, value_size or head_size, window)
+    widths = heads * head_size, kv_heads * head_size, kv_heads * cache.value_size
+    q, k, v = (_inputs(g, width, seed) for seed, width in enumerate(widths))
+    settings["rope"] = Rope((0.9 ** np.arange(pairs)).astype(np.float32), interleaved, 1.3) if pairs else None
+    shared, out = settings.pop("shared", False), g.attention(q, k, v, cache, **settings)
+    return g.finish(out=out + g.attention(_inputs(g, q.width, 3), None, None, cache, **settings) if shared else out)
 
 
 ATTENTIONS = {
@@ -68,14 +92,48 @@ ATTENTIONS = {
     "window and cap": {"head_size": 128, "heads": 8, "kv_heads": 2, "pairs": 64, "window": 100, "cap": 3.0},
     "ragged head": {"head_size": 44, "heads": 2, "kv_heads": 2, "pairs": 7, "scale": 0.3},
     "one kv head": {"head_size": 8, "heads": 7, "kv_heads": 1, "window": 300},
+    "narrow values and sinks": {
+        "head_size": 72,
+        "value_size": 40,
+        "heads": 4,
+        "kv_heads": 2,
+        "sinks": _vector(4, 0) * 3,
+    },
+    "wide values, shared": {"head_size": 16, "value_size": 64, "heads": 2, "kv_heads": 1, "pairs": 4, "shared": True},
 }
 
 
-def experts(normalize, formats=(F32, F32, F32), width=52, hidden=40):
-    g, shapes = Graph(), ((7, hidden, width), (7, hidden, width), (7, width, hidden))
-    matrices = [random_tensor(format, shape, seed) for seed, (format, shape) in enumerate(zip(formats, shapes))]  # noqa: B905
-    router = Dense(random_tensor(F32, (7, width)))
-    return g.finish(g.experts(_inputs(g, width), router, *matrices, used=3, normalize=normalize))
+def recurrent(key_size, value_size, heads, key_heads, taps, delta_rule=True, tiled=False):
+    g, widths = Graph(), (key_heads * key_size, key_heads * key_size, heads * value_size, heads, heads)
+    weight = np.random.default_rng(0).normal(0, taps**-0.5, (sum(widths), taps)).astype(np.float32)
+    q, k, v, decay, beta = g.split(g.convolution(_inputs(g, sum(widths)), weight), *widths)
+    q, k, beta = g.l2_norm(q, key_size, 1e-6), g.l2_norm(k, key_size, 1e-6), sigmoid(beta) if delta_rule else None
+    return g.finish(out=g.linear_attention(q, k, v, sigmoid(decay + 2.0), key_size, beta=beta, tiled=tiled))
+
+
+RECURRENCES = {
+    "delta rule": {"key_size": 32, "value_size": 64, "heads": 6, "key_heads": 2, "taps": 4, "tiled": True},
+    "ragged scan": {"key_size": 11, "value_size": 37, "heads": 4, "key_heads": 2, "taps": 2, "delta_rule": False},
+}
+
+ROUTERS = {
+    "softmax": (Router(3, normalize=False), None, 1.0),
+    "normalized": (Router(3), None, _vector(12, 1)),
+    "biased": (Router(2), _vector(12, 2) / 4, 1.0),
+    "grouped sigmoid": (Router(3, "sigmoid", groups=4, groups_used=2, group_top=2), _vector(12, 3) - 2, 2.5),
+}
+
+
+def experts(router, formats=(F32, F32, F32), width=52, hidden=40):
+    """With two formats the experts have no gate, and have biases."""
+    g, shapes = Graph(), [(12, hidden, width)] * (len(formats) - 1) + [(12, width, hidden)]
+    *up, down = (
+        Dense(random_tensor(format, shape, seed), None if len(formats) == 3 else _vector(shape[:2], seed))
+        for seed, (format, shape) in enumerate(zip(formats, shapes, strict=True))
+    )
+    x, activation = _inputs(g, width), (lambda gate, up: silu(gate) * up) if len(up) == 2 else functions.relu
+    routing = g.route(g.linear(x, Dense(random_tensor(F32, (12, width)))), *ROUTERS[router])
+    return g.finish(out=g.experts(x, routing, up, activation, down))
 
 
 def model(layers=2, format=None):
@@ -85,14 +143,15 @@ def model(layers=2, format=None):
     hidden = 256 if format and format.block > 32 else 288
     shapes = [(Q4_K, 256, 256), (Q4_K, 64, 256), (Q6_K, 64, 256), (Q8_0, 256, 256)]
     shapes += [(Q4_K, hidden, 256), (Q4_K, hidden, 256), (Q4_0, 256, hidden)]
-    for layer in range(layers):
+    for layer in g.layers(range(layers)):
         *qkv, out, gate, up, down = (
             Dense(random_tensor(format or f, shape, 7 * layer + i)) for i, (f, *shape) in enumerate(shapes)
         )
         heads = g.linears(g.rms_norm(x, _vector(256, layer), 1e-5), *qkv)
-        x = x + g.linear(g.attention(*heads, 32, rope=rope, window=None if layer % 2 else 90), out)
-        x = x + g.linear(g.gated(g.rms_norm(x, _vector(256, 9), 1e-5), gate, up), down)
-    return g.finish(g.linear(g.rms_norm(x, _vector(256, 10), 1e-5), Dense(table)))
+        x = x + g.linear(g.attention(*heads, KVCache(2, 32, 32, None if layer % 2 else 90), rope=rope), out)
+        gate, up = g.linears(g.rms_norm(x, _vector(256, 9), 1e-5), gate, up)
+        x = x + g.linear(silu(gate) * up, down)
+    return g.finish(out=g.linear(g.rms_norm(x, _vector(256, 10), 1e-5), Dense(table)))
 
 
 def run(program, backend, pieces, tokens=TOKENS):
@@ -101,6 +160,12 @@ def run(program, backend, pieces, tokens=TOKENS):
     for count in pieces:
         results += engine.step([Feed(sequence, tokens[len(sequence.tokens) :][:count], count)])
     return np.concatenate(results)
+
+
+def packed(program, backend, lengths):
+    """The results for different texts of these lengths, fed together."""
+    feeds = [Feed(Sequence(), TOKENS[start : start + length], length) for start, length in enumerate(lengths)]
+    return np.concatenate(Engine(program, backend, max(lengths)).step(feeds))
 
 
 def expected(program, count, kv_type="f16", tokens=TOKENS):

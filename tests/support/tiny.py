@@ -4,6 +4,7 @@ Each has 8 heads and 2 KV heads, since 4 and 2 hide a wrong permutation, and att
 """
 
 import os
+import re
 
 import numpy as np
 
@@ -18,12 +19,22 @@ BACKENDS = ["numpy", "cpu"] + ["cuda"] * bool(os.environ.get("QCANDLE_TEST_GPU")
 
 NATIVE = [device for device in BACKENDS if device != "numpy"]
 
+DECODERS = [name for name, family in models.ARCHITECTURES.items() if "decoder" in family.programs]
+
 TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
 
 
+_OWN_SETTINGS = {
+    "qwen35": {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
+    | {"ssm.inner_size": 128, "full_attention_interval": 2},
+}
+"""What `tiny_model` needs for a family beyond the common sizes."""
+
+
 def logits(file, tokens=TOKENS, device="numpy", context=None):
-    engine = create_engine(*models.build(file, context), device=device)
+    """Or, of a model that has no decoder, its hidden states."""
+    engine = create_engine(*models.build(file, context, models.identify(file).programs[0]), device=device)
     try:
         return engine.logits(tokens)
     finally:
@@ -53,7 +64,6 @@ def tiny_model(
     `format` is the matrices' type, by name or not, or a function from (name, shape) to one. `settings` are further
     GGUF keys, without the architecture's prefix.
     """
-    norm = "layer_norm" if architecture in ("falcon", "gpt2") else "layer_norm_rms"
     values = {
         "vocab_size": vocabulary,
         "context_length": context,
@@ -61,8 +71,8 @@ def tiny_model(
         "embedding_length": width,
         "feed_forward_length": hidden,
         "attention.head_count": heads,
-        "attention.head_count_kv": heads if architecture == "gpt2" else kv_heads,
-        f"attention.{norm}_epsilon": 1e-5,
+        "attention.head_count_kv": heads if architecture in ("gpt2", "bert") else kv_heads,
+        models.ARCHITECTURES[architecture].eps_key: 1e-5,
     }
     if head_size:
         values |= {"attention.key_length": head_size, "attention.value_length": head_size}
@@ -71,12 +81,17 @@ def tiny_model(
     if experts or architecture == "qwen3moe":
         values |= {"expert_count": experts or 4, "expert_used_count": 2, "expert_feed_forward_length": hidden}
     metadata = {"general.architecture": architecture}
-    metadata |= {f"{architecture}.{key}": value for key, value in (values | (settings or {})).items()}
+    metadata |= {
+        f"{architecture}.{key}": value
+        for key, value in (values | _OWN_SETTINGS.get(architecture, {}) | (settings or {})).items()
+    }
 
     random, tensors = np.random.default_rng(seed), {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
         weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
-        if len(shape) == 1 or "gate_inp" in name:
+        if name.endswith("ssm_a"):
+            weights = -np.exp(weights - 2)
+        if len(shape) == 1 or re.search("gate_inp|conv1d|token_types", name):
             tensors[name] = Tensor.from_floats(weights)
         else:
             tensors[name] = _stored(weights, format(name, shape) if callable(format) else format)
@@ -105,18 +120,23 @@ def tiny_transformer(model_type="llama", seed=0, **config):
 
     sizes = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
     sizes |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    if model_type not in ("falcon", "gpt2"):
+    if model_type not in ("falcon", "gpt2", "bert"):
         sizes |= {"intermediate_size": 192, "num_key_value_heads": 2}
     if model_type == "gemma3":
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         settings = transformers.Gemma3Config(text_config=sizes | config, vision_config=vision | {"image_size": 256})
+    elif model_type == "qwen3_5":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
+        settings = transformers.Qwen3_5Config(text_config=sizes | config, vision_config=vision)
     else:
         settings = transformers.AutoConfig.for_model(model_type, **sizes | config)
-    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").eval()
+    kind = {"bert": "AutoModel", "qwen3_5": "AutoModelForImageTextToText"}.get(model_type, "AutoModelForCausalLM")
+    model = getattr(transformers, kind).from_config(settings, attn_implementation="eager").eval()
     random = np.random.default_rng(seed)
     for name, parameter in model.named_parameters():
-        around_one = name.endswith(".weight") and not model_type.startswith("gemma")
-        parameter.data = torch.from_numpy(_random_weights(random, tuple(parameter.shape), around_one))
+        less_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+        values = _random_weights(random, tuple(parameter.shape), name.endswith(".weight") and not less_one)
+        parameter.data = torch.from_numpy(values - 2 if name.endswith("A_log") else values)  # a long memory
     return model
 
 
@@ -131,4 +151,4 @@ def transformers_logits(model, tokens=TOKENS):
     import torch
 
     with torch.no_grad():
-        return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].float().numpy()
+        return model(torch.tensor([list(tokens)]), use_cache=False)[0][0].float().numpy()

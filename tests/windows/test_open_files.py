@@ -84,7 +84,6 @@ def test_a_damaged_conversion_is_replaced(checkpoint, tmp_path):
     assert cached.read_bytes() == whole
 
 
-@pytest.mark.xfail(reason="a closed model keeps its file mapped for as long as it is referred to")
 @pytest.mark.parametrize("device", ["cpu", "numpy"])
 def test_closing_a_model_frees_its_file(copy, device):
     with qcandle.load(copy, device=device) as model:

@@ -1,4 +1,11 @@
-"""Causal attention with an online softmax, in memory that does not depend on the length of the context.
+"""Attention over a paged cache with an online softmax, as in FlashAttention (Dao et al., 2022).
+
+    queries    [KV head][token][member of its group][dimension]    rotated and scaled by kv_cache.append
+    scratch    scores [6 query rows][256 positions], then the rows' partial results
+    partials   [token][query head](weighted values, peak, sum)
+
+A tile of query rows shares each key and value that it loads, so a prompt is bound by float32 FMA and decoding by the
+memory that the cache takes.
 
 Positions are taken in fixed segments. Each gives a partial result (peak score, sum of weights, weighted values), and
 partial results are merged in order. Merging into an empty one is exact, and a masked position adds an exact zero, so
@@ -13,10 +20,9 @@ from typing import NamedTuple
 from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I16, I32, Value, Variable
-from qcandle.kernels.backend import PAGE
 from qcandle.kernels.cpu.kv_cache import Heads
-from qcandle.kernels.cpu.linear import soft_cap
 from qcandle.kernels.cpu.rows import row_stride
+from qcandle.program.state import PAGE
 
 SEGMENT = 256
 TILE = 6  # query rows that share each loaded key and value
@@ -30,6 +36,7 @@ class Item(NamedTuple):
     token: Value  # the first, as a row of the batch
     tokens: Value
     position: Value
+    horizon: Value  # a token sees up to its own position or this one, whichever is later
     first_segment: Value
     last_segment: Value
     partial: Value  # where the first token's result goes
@@ -37,23 +44,29 @@ class Item(NamedTuple):
 
 def partial_size(heads: Heads) -> int:
     """Bytes for one query head: the weighted values, then the peak and the sum."""
-    return 4 * (heads.padded + 16)
+    return 4 * (heads.values.padded + 16)
 
 
 def scratch_size(heads: Heads) -> int:
     return TILE * (4 * SEGMENT + partial_size(heads))
 
 
+def _soft_cap(k: Machine, x: Value, cap: Value) -> Value:
+    return k.fma(-2.0 / (k.exp(x * (2.0 / cap)) + 1.0), cap, cap)
+
+
 def _clear(k: Machine, heads: Heads, partial: Value) -> None:
-    k.store(partial, k.constant(F32.of(heads.padded + 2), [0] * heads.padded + [_EMPTY, 0]))
+    k.store(partial, k.constant(F32.of(heads.values.padded + 2), [0] * heads.values.padded + [_EMPTY, 0]))
 
 
 def _merge(k: Machine, heads: Heads, into: Value, other: Value) -> None:
-    totals = [k.load(partial + 4 * heads.padded, F32.of(2)) for partial in (into, other)]
+    totals = [k.load(partial + 4 * heads.values.padded, F32.of(2)) for partial in (into, other)]
     peak = totals[0][0].max(totals[1][0])
     factors = k.exp(k.vector([totals[0][0], totals[1][0]]) - peak)
-    k.store(into + 4 * heads.padded, k.vector([peak, k.fma(totals[0][1], factors[0], totals[1][1] * factors[1])]))
-    with k.loop(0, 4 * heads.padded, 64) as offset:
+    k.store(
+        into + 4 * heads.values.padded, k.vector([peak, k.fma(totals[0][1], factors[0], totals[1][1] * factors[1])])
+    )
+    with k.loop(0, 4 * heads.values.padded, 64) as offset:
         old, new = (k.load(partial + offset, F32.of(16)) for partial in (into, other))
         k.store(into + offset, k.fma(old, factors[0], new * factors[1]))
 
@@ -92,39 +105,39 @@ class Tile:
         cached: Value, ahead: Value, scale: Callable[[int], Value],
     ) -> None:  # fmt: skip
         """totals[row, column] += the float at factors[row] * the cached vector at `column`"""
-        k, heads = self.k, self.heads
+        k, part = self.k, self.heads.keys  # the values have the same type
         factor = functools.cache(lambda row: k.load(factors[row], F32).spread(k.lanes))
-        operand = functools.cache(lambda column: heads.load(k, cached + column * heads.item, lambda: scale(column)))
-        for line in range(0, (max(totals)[1] + k.lanes) * heads.item, 64):
+        operand = functools.cache(lambda column: part.load(k, cached + column * part.item, lambda: scale(column)))
+        for line in range(0, (max(totals)[1] + k.lanes) * part.item, 64):
             k.prefetch(cached + ahead + line, k.isa.stream_level)
         for (row, column), total in totals.items():
             total.value = k.fma(operand(column), factor(row), total.value)
 
     def score(self, queries: Value) -> None:
         k, heads, width = self.k, self.heads, min(PAGE, self._vectors * self.k.lanes)
-        ahead = self._first.where(heads.values, 0)
+        ahead = self._first.where(heads.keys.bytes, 0)
         with k.loop(self.low // width * width, self.high, width) as position:
             page, slot, totals = self._page(position), position % PAGE, self._totals(width)
-            for index, run in enumerate(heads.runs):
+            for index, run in enumerate(heads.keys.runs):
                 scales = {
-                    column: k.from_half(k.load(heads.scale(page, index, slot + column, False), I16.of(k.lanes)))
-                    for column in range(0, width if heads.kv_type == "q8_0" else 0, k.lanes)
+                    column: k.from_half(k.load(heads.keys.scale(page, index, slot + column), I16.of(k.lanes)))
+                    for column in range(0, width if heads.keys.kv_type == "q8_0" else 0, k.lanes)
                 }
                 with k.loop(run.start, run.stop) as dimension:
-                    factors = [queries + (dimension + row * heads.size) * 4 for row in self.rows]
+                    factors = [queries + (dimension + row * heads.keys.size) * 4 for row in self.rows]
                     self._accumulate(totals, factors, heads.key(page, dimension, slot), ahead, scales.__getitem__)
             for (row, column), total in totals.items():
                 k.store(self._score(row, position) + 4 * column, total.value)
 
     def weigh(self, row: Value, position: Value, window: Value, cap: Value | None) -> None:
-        """Turns the scores of the query at `position` into weights."""
+        """Turns the scores of a query that sees up to `position` into weights."""
         k, start = self.k, self.low // self.k.lanes * self.k.lanes
         peaks, total = k.variable(k.zeros() + _EMPTY), k.variable(k.zeros())
         begin = self._score(row, start)
         end, distance = begin + (self.high - start) * 4, k.variable((position - start).to(I32) - k.lane_numbers())
         reach = window.to(I32).spread(k.lanes)
         with k.loop(begin, end, 4 * k.lanes) as address:
-            scores = k.load(address, k.floats) if cap is None else soft_cap(k, k.load(address, k.floats), cap)
+            scores = k.load(address, k.floats) if cap is None else _soft_cap(k, k.load(address, k.floats), cap)
             scores = ((distance.value >= 0) & (distance.value < reach)).where(scores, float("-inf"))
             k.store(address, scores)
             peaks.value, distance.value = scores.max(peaks.value), distance.value - k.lanes
@@ -133,21 +146,22 @@ class Tile:
             weights = k.exp(k.load(address, k.floats) - peak)
             k.store(address, weights)
             total.value += weights
-        k.store(self.result(row) + 4 * self.heads.padded, k.vector([peak[0], total.value.fold()]))
+        k.store(self.result(row) + 4 * self.heads.values.padded, k.vector([peak[0], total.value.fold()]))
 
     def gather(self) -> None:
         k, heads = self.k, self.heads
-        fitting = (n * k.lanes for n in range(1, self._vectors + 1) if heads.padded % (n * k.lanes) == 0)
-        width = max(n for n in fitting if heads.kv_type == "f16" or n % 32 == 0 or 32 % n == 0)
-        with k.loop(0, heads.padded, width) as dimension:
+        fitting = (n * k.lanes for n in range(1, self._vectors + 1) if heads.values.padded % (n * k.lanes) == 0)
+        width = max(n for n in fitting if heads.keys.kv_type == "f16" or n % 32 == 0 or 32 % n == 0)
+        with k.loop(0, heads.values.padded, width) as dimension:
             totals = self._totals(width)
             with k.loop(self.low // PAGE * PAGE, self.high, PAGE) as base:
                 page, weights = self._page(base), [self._score(row, base) for row in self.rows]
-                ahead = self._first.where(self._page(base + SEGMENT) - page - heads.values, 0)
+                ahead = self._first.where(self._page(base + SEGMENT) - page - heads.keys.bytes, 0)
                 with k.loop((self.low - base).max(0), (self.high - base).min(PAGE)) as slot:
 
                     def scale(column: int) -> Value:
-                        return k.from_half(k.load(heads.scale(page, dimension // 32 + column // 32, slot, True), I16))
+                        run = dimension // 32 + column // 32
+                        return k.from_half(k.load(heads.values.scale(page + heads.keys.bytes, run, slot), I16))
 
                     self._accumulate(
                         totals, [row + slot * 4 for row in weights], heads.value(page, dimension, slot), ahead, scale
@@ -172,6 +186,9 @@ def attend(
             index = ((item.partial + row // heads.group) * heads.kv + head) * heads.group + row % heads.group
             return partials + index * partial_size(heads)
 
+        def last_seen(row: Value) -> Value:
+            return (item.position + row // heads.group).max(item.horizon)
+
         with k.loop(0, rows) as row:
             _clear(k, heads, partial(row))
         with k.loop(item.first_segment * SEGMENT, item.last_segment * SEGMENT, SEGMENT) as segment:
@@ -180,14 +197,15 @@ def attend(
                 with k.repeat(lambda height=height: done.value + height <= rows):  # type: ignore[misc]
                     top = done.value
                     low = segment.max(item.position + top // heads.group + 1 - window)
-                    high = (segment + SEGMENT).min(item.position + (top + (height - 1)) // heads.group + 1)
+                    high = (segment + SEGMENT).min(last_seen(top + (height - 1)) + 1)
                     with k.when(low < high):
                         tile = Tile(
                             k, heads, height, item.pages, layer + head * heads.bytes, low, high, top.equals(0), scratch
                         )
-                        tile.score(queries + ((head * capacity + item.token) * heads.group + top) * (4 * heads.size))
+                        query = (head * capacity + item.token) * heads.group + top
+                        tile.score(queries + query * (4 * heads.keys.size))
                         with k.loop(0, height) as row:
-                            tile.weigh(row, item.position + (top + row) // heads.group, window, cap if capped else None)
+                            tile.weigh(row, last_seen(top + row), window, cap if capped else None)
                         tile.gather()
                         with k.loop(0, height) as row:
                             _merge(k, heads, partial(top + row), tile.result(row))
@@ -196,23 +214,19 @@ def attend(
 
 @Kernel
 def finish(
-    k: Machine,
-    heads: Heads,
-    /,
-    first: Value,
-    last: Value,
-    scratch: Value,
-    *,
-    partials: Value,
-    merges: Value,
-    out: Value,
-) -> None:
+    k: Machine, heads: Heads, has_sinks: bool, /, first: Value, last: Value, scratch: Value, *,
+    partials: Value, merges: Value, sinks: Value, out: Value,
+) -> None:  # fmt: skip
     """Tasks are tokens. `merges` gives each one's partial results: (first, count, spacing)."""
-    count = heads.kv * heads.group
+    count, size = heads.kv * heads.group, heads.values.size
     with k.loop(first, last) as token, k.loop(0, count) as head:
         start, parts, spacing = k.load_row(merges, token, 3)
         merged = partials + (start * count + head) * partial_size(heads)
         with k.loop(1, parts) as part:
             _merge(k, heads, merged, merged + part * spacing * (count * partial_size(heads)))
-        result = k.load(merged, F32.of(heads.size)) * (1.0 / k.load(merged + 4 * (heads.padded + 1), F32))
-        k.store(out + token * row_stride(count * heads.size) + head * (4 * heads.size), result)
+        peak, total = (k.load(merged + 4 * (heads.values.padded + index), F32) for index in range(2))
+        if has_sinks:
+            total += k.exp(k.load(sinks + head * 4, F32) - peak)
+        k.store(
+            out + token * row_stride(count * size) + head * (4 * size), k.load(merged, F32.of(size)) * (1.0 / total)
+        )

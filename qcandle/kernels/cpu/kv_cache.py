@@ -1,7 +1,9 @@
 """One KV head's part of a cache page, and the kernel that rotates queries and keys and fills it.
 
-Keys are [dimension][position], so a vector holds the scores of several positions and nothing is summed across lanes.
-Values are [position][dimension]. In q8_0 each is followed by float16 scales, one per position and 32 dimensions.
+    keys     [dimension][64 positions]    so a vector holds several positions' scores, and no sum crosses lanes
+    values   [64 positions][dimension]
+
+In q8_0 each is followed by float16 scales, [run of 32 dimensions][position].
 """
 
 from collections.abc import Callable
@@ -10,17 +12,17 @@ from dataclasses import dataclass
 from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Value
-from qcandle.kernels.backend import PAGE, KVType
 from qcandle.kernels.cpu.rows import row_stride
+from qcandle.program.state import PAGE, KVType, head_page_bytes
 
 TOKEN_RUN = 32  # tokens per task of `append`: one cache line of a dimension's keys
 
 
 @dataclass(frozen=True)
-class Heads:
+class Part:
+    """The keys, or the values."""
+
     size: int
-    kv: int
-    group: int  # query heads per KV head
     kv_type: KVType
 
     @property
@@ -38,31 +40,34 @@ class Heads:
         return [range(start, min(start + step, self.size)) for start in range(0, self.size, step)]
 
     @property
-    def scales(self) -> int:
-        """Offset within the keys or the values."""
-        return PAGE * self.padded * self.item
-
-    @property
-    def values(self) -> int:
-        return self.scales + (0 if self.kv_type == "f16" else 2 * PAGE * len(self.runs))
-
-    @property
     def bytes(self) -> int:
-        return 2 * self.values
+        return head_page_bytes(self.size, self.kv_type, 16)
 
-    def key(self, page: Value, dimension: Value | int, slot: Value) -> Value:
-        return page + (slot + dimension * PAGE) * self.item
-
-    def value(self, page: Value, dimension: Value | int, slot: Value) -> Value:
-        return page + (slot * self.padded + dimension) * self.item + self.values
-
-    def scale(self, page: Value, run: Value | int, slot: Value, of_values: bool) -> Value:
-        return page + (slot + run * PAGE) * 2 + (self.scales + of_values * self.values)
+    def scale(self, start: Value, run: Value | int, slot: Value) -> Value:
+        return start + (slot + run * PAGE) * 2 + PAGE * self.padded * self.item
 
     def load(self, k: Machine, address: Value, scale: Callable[[], Value]) -> Value:
         if self.kv_type == "f16":
             return k.from_half(k.load(address, I16.of(k.lanes)))
         return k.load(address, I8.of(k.lanes)).to(F32) * scale()
+
+
+@dataclass(frozen=True)
+class Heads:
+    keys: Part
+    values: Part
+    kv: int
+    group: int  # query heads per KV head
+
+    @property
+    def bytes(self) -> int:
+        return self.keys.bytes + self.values.bytes
+
+    def key(self, page: Value, dimension: Value | int, slot: Value) -> Value:
+        return page + (slot + dimension * PAGE) * self.keys.item
+
+    def value(self, page: Value, dimension: Value | int, slot: Value) -> Value:
+        return page + (slot * self.values.padded + dimension) * self.values.item + self.keys.bytes
 
 
 def _to_half(k: Machine, x: Value) -> Value:
@@ -82,46 +87,50 @@ def _rotate(k: Machine, x: Value, table: Value, pairs: int, interleaved: bool) -
     return (k.constant(I32.of(size), range(size)) < 2 * pairs).where(turned, x)
 
 
+def _store(k: Machine, part: Part, vector: Value, target: Value, start: Value, slot: Value) -> None:
+    """Writes the elements side by side at `target`, and any scales in the part that begins at `start`."""
+    if part.kv_type == "f16":
+        k.store(target, _to_half(k, vector))
+        return
+    for index, run in enumerate(part.runs):
+        step = abs(vector.pick((list(run) * 32)[:32])).view(I32).fold(Value.max).view(F32) / 127.0
+        k.store(part.scale(start, index, slot), _to_half(k, step))
+        k.store(target + run.start, k.round_to_int(vector.pick(run) / step.max(1e-30)).to(I8))
+
+
 @Kernel
 def append(
-    k: Machine, heads: Heads, pairs: int, interleaved: bool, /, first: Value, last: Value, scratch: Value, *,
-    q: Value, keys: Value, values: Value, angles: Value, queries: Value, capacity: Value,
+    k: Machine, heads: Heads, pairs: int, interleaved: bool, fills: bool, /, first: Value, last: Value, scratch: Value,
+    *, q: Value, keys: Value, values: Value, angles: Value, queries: Value, capacity: Value,
     batch: Value, places: Value, layer: Value, scale: Real,
 ) -> None:  # fmt: skip
-    """Tasks are [run of tokens][KV head]. `places` is [token](page, slot); `queries` is [KV head][token][group]."""
-    tokens, head_bytes, whole = k.load_row(batch, 0, 3)[2], 4 * heads.size, F32.of(heads.size)
+    """Tasks are [run of tokens][KV head]. `places` is [token](page, slot); `queries` is [KV head][token][group].
+
+    A layer that reads another's cache only rotates its queries.
+    """
+    tokens, size, item = k.load_row(batch, 0, 3)[2], heads.keys.size, heads.keys.item
+
+    def load(rows: Value, token: Value, head: Value, count: int, size: int) -> Value:
+        return k.load(rows + token * row_stride(count * size) + head * (4 * size), F32.of(size))
+
     with k.loop(first, last) as task:
         head, start = task % heads.kv, task // heads.kv * TOKEN_RUN
         with k.loop(start, tokens.min(start + TOKEN_RUN)) as token:
             table, (page, slot) = angles + token * (8 * pairs), k.load_row(places, token, 2)
             page += layer + head * heads.bytes
             k.prefetch(heads.value(page, 0, slot))
-            with k.when(token.equals(start) | (slot % TOKEN_RUN).equals(0)), k.loop(0, heads.size) as dimension:
+            with k.when(token.equals(start) | (slot % TOKEN_RUN).equals(0)), k.loop(0, size) as dimension:
                 k.prefetch(heads.key(page, dimension, slot))  # or each of the stores below would wait for memory
             with k.loop(0, heads.group) as member:
-                source = (
-                    q
-                    + token * row_stride(heads.kv * heads.group * heads.size)
-                    + (head * heads.group + member) * head_bytes
-                )
-                target = queries + ((head * capacity + token) * heads.group + member) * head_bytes
-                k.store(target, _rotate(k, k.load(source, whole), table, pairs, interleaved) * scale)
-            offset = token * row_stride(heads.kv * heads.size) + head * head_bytes
-            key, value = (
-                _rotate(k, k.load(keys + offset, whole), table, pairs, interleaved),
-                k.load(values + offset, whole),
-            )
-            for of_values, vector, target in ((False, key, scratch), (True, value, heads.value(page, 0, slot))):
-                for index, run in enumerate(heads.runs):
-                    part = vector.pick(run)
-                    if heads.kv_type == "f16":
-                        k.store(target, _to_half(k, part))
-                        continue
-                    step = abs(vector.pick((list(run) * 32)[:32])).view(I32).fold(Value.max).view(F32) / 127.0
-                    k.store(heads.scale(page, index, slot, of_values), _to_half(k, step))
-                    k.store(target + run.start, k.round_to_int(part / step.max(1e-30)).to(I8))
-            with k.loop(0, heads.size) as dimension:
-                k.store(
-                    heads.key(page, dimension, slot),
-                    k.load(scratch + dimension * heads.item, I16 if heads.item == 2 else I8),
-                )
+                query = load(q, token, head * heads.group + member, heads.kv * heads.group, size)
+                target = queries + ((head * capacity + token) * heads.group + member) * (4 * size)
+                k.store(target, _rotate(k, query, table, pairs, interleaved) * scale)
+            if fills:
+                key = _rotate(k, load(keys, token, head, heads.kv, size), table, pairs, interleaved)
+                value = load(values, token, head, heads.kv, heads.values.size)
+                _store(k, heads.keys, key, scratch, page, slot)
+                _store(k, heads.values, value, heads.value(page, 0, slot), page + heads.keys.bytes, slot)
+                with k.loop(0, size) as dimension:
+                    k.store(
+                        heads.key(page, dimension, slot), k.load(scratch + dimension * item, I16 if item == 2 else I8)
+                    )

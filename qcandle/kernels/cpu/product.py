@@ -1,4 +1,13 @@
-"""The fused matrix product: one strip of 32 rows by any number of tokens, cut into tiles."""
+"""The fused quantized matrix product: one strip of 32 rows by any number of tokens, cut into register tiles.
+
+    weights   [panel][block]          a panel is one vector's worth of the strip's rows; see panels.py
+    inputs    [slab][token][block]    a slab is 256 columns, quantized to int8
+    sums      [token][32 rows]        float32
+
+Each vector lane is a row, so nothing is summed across lanes. There is a kernel for each regime. `one` token is bound by
+memory and streams the weights. A `few` unpack them in registers. `many` unpack each slab once into scratch memory, and
+are bound by the int8 dot product.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,6 +22,7 @@ from qcandle.kernels.layout import SLAB, STRIP, layout_of
 from qcandle.quant.formats import BlockFormat, FloatFormat
 
 Regime = Literal["one", "few", "many"]
+REGIMES: tuple[Regime, ...] = ("one", "few", "many")
 TOKEN_PADDING = 8  # a tile may read, and sum into scratch, this many tokens past the last
 _STAGED = SLAB * STRIP * 4  # bytes at most
 SCRATCH = _STAGED + 2048

@@ -1,4 +1,4 @@
-"""Kernels whose task is one token's row: embedding, norms, sums, and encoding a matrix's input.
+"""Kernels whose task is one token's row: embedding, norms, copies, and encoding a matrix's input.
 
 Rows are padded to whole strips, so a kernel may read and write whole vectors past a row's end. What it reads there is
 arbitrary, and is masked wherever it could reach a result.
@@ -58,12 +58,20 @@ def normalize(
         _normalize(k, x + offset, out + offset, run, center, weight, bias, eps)
 
 
+def _copy(k: Machine, source: Value, target: Value, count: int) -> None:
+    with k.loop(0, 4 * count, 4 * k.lanes) as offset:
+        k.store(target + offset, k.load(source + offset, k.floats))
+
+
 @Kernel
-def add(
-    k: Machine, width: int, /, first: Value, last: Value, scratch: Value, *, x: Value, y: Value, out: Value
-) -> None:
-    with k.loop(first * row_stride(width), last * row_stride(width), 4 * k.lanes) as offset:
-        k.store(out + offset, k.load(x + offset, k.floats) + k.load(y + offset, k.floats))
+def slice_columns(
+    k: Machine, width: int, count: int, period: int, /, first: Value, last: Value, scratch: Value, *,
+    x: Value, out: Value,
+) -> None:  # fmt: skip
+    """The first `count` of every `period` columns. Each run overwrites what the one before it wrote past its end."""
+    with k.loop(first, last) as row, k.loop(0, width // period) as run:
+        source = x + row * row_stride(width) + run * (4 * period)
+        _copy(k, source, out + row * row_stride(width // period * count) + run * (4 * count), count)
 
 
 @Kernel
@@ -71,9 +79,7 @@ def select(
     k: Machine, width: int, /, first: Value, last: Value, scratch: Value, *, x: Value, rows: Value, out: Value
 ) -> None:
     with k.loop(first, last) as row:
-        source, target = x + k.load(rows + row * 8) * row_stride(width), out + row * row_stride(width)
-        with k.loop(0, 4 * width, 4 * k.lanes) as offset:
-            k.store(target + offset, k.load(source + offset, k.floats))
+        _copy(k, x + k.load(rows + row * 8) * row_stride(width), out + row * row_stride(width), width)
 
 
 @Kernel

@@ -1,30 +1,34 @@
-// Attention over a paged cache, for heads of SIZE, with an online softmax. Q8 chooses the cache's type.
+// Attention over a paged cache, for keys of KEY_SIZE and values of SIZE, with an online softmax. Q8 chooses its type.
+//
+//     a page   [KV head](keys, values)[position][lane][dimension], and in Q8 a scale for every 32 dimensions
 //
 // A warp takes one position at a time, its lanes spread over the head. A block serves SHARE query heads of one KV
 // head, and a long context is split among blocks; the last of those to finish merges their partial results.
 
-constexpr int PER_LANE = (SIZE + 31) / 32, WIDE = 32 * PER_LANE, WARPS = SHARE * WIDE > 512 ? 8 : 16, UNROLL = 4;
+constexpr int KEY_PER_LANE = (KEY_SIZE + 31) / 32, KEY_WIDE = 32 * KEY_PER_LANE;
+constexpr int PER_LANE = (SIZE + 31) / 32, WIDE = 32 * PER_LANE, UNROLL = 4;
 constexpr int ROUND = WARPS * UNROLL;  // positions that a block takes at once
-constexpr int ALIGNMENT = PER_LANE & -PER_LANE;
 constexpr float EMPTY = -1e30f;
 
+template <int EACH_LANE>
 struct Cached {  // one KV head's keys, or values, in one page
+    static constexpr int ALIGNMENT = EACH_LANE & -EACH_LANE;
 #if Q8
     struct alignas(ALIGNMENT) Lane {
-        signed char x[PER_LANE];
+        signed char x[EACH_LANE];
     } lanes[PAGE][32];
-    unsigned short scales[PAGE][PER_LANE];
+    unsigned short scales[PAGE][EACH_LANE];
 #else
     struct alignas(2 * ALIGNMENT) Lane {
-        unsigned short x[PER_LANE];
+        unsigned short x[EACH_LANE];
     } lanes[PAGE][32];
 #endif
 
-    INLINE void read(int slot, int lane, float (&out)[PER_LANE]) const {
+    INLINE void read(int slot, int lane, float (&out)[EACH_LANE]) const {
         const Lane stored = lanes[slot][lane];
-        for (int i = 0; i < PER_LANE; i++)
+        for (int i = 0; i < EACH_LANE; i++)
 #if Q8
-            out[i] = stored.x[i] * from_half(scales[slot][(lane * PER_LANE + (32 % PER_LANE ? i : 0)) / 32]);
+            out[i] = stored.x[i] * from_half(scales[slot][(lane * EACH_LANE + (32 % EACH_LANE ? i : 0)) / 32]);
 #else
             out[i] = from_half(stored.x[i]);
 #endif
@@ -34,7 +38,7 @@ struct Cached {  // one KV head's keys, or values, in one page
     INLINE void write(int slot, int run, int lane, float x) {
         const auto checked = [](float y) { return to_half(fabsf(y) < 65520.f ? y : __int_as_float(0x7fc00000)); };
         const int dimension = 32 * run + lane;
-        auto& place = lanes[slot][dimension / PER_LANE].x[dimension % PER_LANE];
+        auto& place = lanes[slot][dimension / EACH_LANE].x[dimension % EACH_LANE];
 #if Q8
         const float step = warp_peak(magnitude(x)) / 127;
         place = __float2int_rn(x / fmaxf(step, 1e-30f));
@@ -45,10 +49,16 @@ struct Cached {  // one KV head's keys, or values, in one page
     }
 };
 
+struct Head {
+    Cached<KEY_PER_LANE> keys;
+    Cached<PER_LANE> values;
+};
+
 struct attend_arguments {
     const float* q;
-    const float* k;
+    const float* k;  // null if an earlier layer has filled the cache
     const float* v;
+    const float* sinks;
     const float* frequencies;
     const Int* table;
     float* partials;
@@ -62,6 +72,7 @@ struct attend_arguments {
     Int pairs;
     Int interleaved;
     Int window;
+    Int causal;
     Int appends;  // every token is of another sequence, so `attend` can do the work of `append`
     Real magnitude;
     Real scale;
@@ -71,32 +82,34 @@ typedef attend_arguments append_arguments;
 
 struct Token {
     const attend_arguments& a;
-    int row, position;
+    int row, position, end;  // it sees the positions before `end`
     Byte* const* pages;
 
     INLINE Token(const attend_arguments& a, int row) : a(a), row(row) {
         const Int* entry = a.table + row * a.table_stride;
         position = entry[POSITION], pages = (Byte* const*)entry[a.pages_column];
+        end = a.causal ? position + 1 : entry[SPAN_END];
     }
 
-    // Keys; the values follow.
-    INLINE Cached* cached(int at, int kv_head) const { return (Cached*)(pages[at / PAGE] + a.layer) + 2 * kv_head; }
+    INLINE Head& cached(int at, int kv_head) const { return ((Head*)(pages[at / PAGE] + a.layer))[kv_head]; }
 
     INLINE float rotated(const float* head, int i) const {
         const int pairs = a.pairs;
-        if (i >= 2 * pairs) return i < SIZE ? head[i] : 0.f;
+        if (i >= 2 * pairs) return i < KEY_SIZE ? head[i] : 0.f;
         const int pair = a.interleaved ? i / 2 : i % pairs, other = a.interleaved ? i ^ 1 : (i + pairs) % (2 * pairs);
         float sine, cosine;
         sincosf(position * a.frequencies[pair], &sine, &cosine);
         return (head[i] * cosine + head[other] * (i < other ? -sine : sine)) * (float)a.magnitude;
     }
 
-    // The work of warp `job`, of 2 * PER_LANE.
+    // The work of warp `job`, of JOBS.
+    static constexpr int JOBS = KEY_PER_LANE + PER_LANE;
     INLINE void append(int kv_head, int job, int lane) const {
-        const Int head = (Int)row * padded(a.kv_heads * SIZE) + kv_head * SIZE;
-        const int run = job / 2, i = 32 * run + lane;
-        const float x = job % 2 == 0 ? rotated(a.k + head, i) : i < SIZE ? a.v[head + i] : 0.f;
-        cached(position, kv_head)[job % 2].write(position % PAGE, run, lane, x);
+        const int run = job < KEY_PER_LANE ? job : job - KEY_PER_LANE, i = 32 * run + lane, slot = position % PAGE;
+        const float* k = a.k + (Int)row * padded(a.kv_heads * KEY_SIZE) + kv_head * KEY_SIZE;
+        const float* v = a.v + (Int)row * padded(a.kv_heads * SIZE) + kv_head * SIZE;
+        if (job < KEY_PER_LANE) cached(position, kv_head).keys.write(slot, run, lane, rotated(k, i));
+        else cached(position, kv_head).values.write(slot, run, lane, i < SIZE ? v[i] : 0.f);
     }
 };
 
@@ -104,7 +117,7 @@ struct Token {
 KERNEL(append, 64) {
     const Token token(a, blockIdx.x);
     await_inputs();
-    for (int job = threadIdx.x / 32; job < 2 * PER_LANE; job += 2) token.append(blockIdx.y, job, threadIdx.x % 32);
+    for (int job = threadIdx.x / 32; job < Token::JOBS; job += 2) token.append(blockIdx.y, job, threadIdx.x % 32);
 }
 
 struct Partial {
@@ -124,47 +137,52 @@ INLINE void merge(const volatile Partial* parts, int count, int spacing, int i, 
 
 // The grid is (query heads / SHARE, tokens, splits).
 KERNEL(attend, 32 * WARPS) {
-    __shared__ float queries[SHARE][WIDE];
+    __shared__ float queries[SHARE][KEY_WIDE];
     __shared__ Partial of_warps[WARPS][SHARE];
     __shared__ bool last;
     const Token token(a, blockIdx.y);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.x * SHARE,
               kv_head = head / (int)a.group;
-    const int end = token.position + 1, oldest = max(0, end - (int)a.window);
+    const int end = token.end, oldest = max(0, end - (int)a.window);
     const int share = max(2, (end - oldest + ROUND * (int)gridDim.z - 1) / (ROUND * (int)gridDim.z)) * ROUND;
     const int splits = (end - oldest + share - 1) / share, start = oldest + blockIdx.z * share,
               stop = min(end, start + share);
     const Int row = (Int)token.row * padded(gridDim.x * SHARE * SIZE) + head * SIZE;
+    const float* query = a.q + (Int)token.row * padded(gridDim.x * SHARE * KEY_SIZE) + head * KEY_SIZE;
     const float scale = a.scale, cap = a.cap;
-    for (int at = start + threadIdx.x / 4; at < min(stop, start + 2 * ROUND); at += blockDim.x / 4)
-        prefetch(&token.cached(at, kv_head)[threadIdx.x % 2].lanes[at % PAGE][threadIdx.x / 2 % 2 * 16]);
+    const auto sink = [&](int h, float peak) { return a.sinks ? __expf(a.sinks[head + h] - peak) : 0.f; };
+    for (int at = start + threadIdx.x / 4; at < min(stop, start + 2 * ROUND); at += blockDim.x / 4) {
+        const Head& cached = token.cached(at, kv_head);
+        const int slot = at % PAGE, half = threadIdx.x / 2 % 2 * 16;
+        prefetch(threadIdx.x % 2 ? (const void*)&cached.values.lanes[slot][half] : &cached.keys.lanes[slot][half]);
+    }
     await_inputs();
     if (start >= end) return;
 
-    for (int i = threadIdx.x; i < SHARE * WIDE; i += blockDim.x)
-        queries[i / WIDE][i % WIDE] = token.rotated(a.q + row + i / WIDE * SIZE, i % WIDE) * scale;
+    for (int i = threadIdx.x; i < SHARE * KEY_WIDE; i += blockDim.x)
+        queries[i / KEY_WIDE][i % KEY_WIDE] = token.rotated(query + i / KEY_WIDE * KEY_SIZE, i % KEY_WIDE) * scale;
     if (a.appends && stop == end)  // blocks that share the KV head all write the same bytes
-        for (int job = WARPS - 1 - warp; job < 2 * PER_LANE; job += WARPS) token.append(kv_head, job, lane);
+        for (int job = WARPS - 1 - warp; job < Token::JOBS; job += WARPS) token.append(kv_head, job, lane);
     __syncthreads();
 
-    float q[SHARE][PER_LANE], sums[SHARE][PER_LANE] = {}, peaks[SHARE], totals[SHARE] = {};
+    float q[SHARE][KEY_PER_LANE], sums[SHARE][PER_LANE] = {}, peaks[SHARE], totals[SHARE] = {};
     for (int h = 0; h < SHARE; h++) {
         peaks[h] = EMPTY;
-        for (int i = 0; i < PER_LANE; i++) q[h][i] = queries[h][lane * PER_LANE + i];
+        for (int i = 0; i < KEY_PER_LANE; i++) q[h][i] = queries[h][lane * KEY_PER_LANE + i];
     }
     for (int first = start + warp * UNROLL; first < stop; first += ROUND) {
-        float k[UNROLL][PER_LANE], v[UNROLL][PER_LANE];
+        float k[UNROLL][KEY_PER_LANE], v[UNROLL][PER_LANE];
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
             const int at = min(first + u, stop - 1);
-            const Cached* cached = token.cached(at, kv_head);
-            cached[0].read(at % PAGE, lane, k[u]), cached[1].read(at % PAGE, lane, v[u]);
+            const Head& cached = token.cached(at, kv_head);
+            cached.keys.read(at % PAGE, lane, k[u]), cached.values.read(at % PAGE, lane, v[u]);
         }
 #pragma unroll
         for (int h = 0; h < SHARE; h++) {
             float scores[UNROLL] = {}, peak = peaks[h];
             for (int u = 0; u < UNROLL; u++) {
-                for (int i = 0; i < PER_LANE; i++) scores[u] += q[h][i] * k[u][i];
+                for (int i = 0; i < KEY_PER_LANE; i++) scores[u] += q[h][i] * k[u][i];
                 scores[u] = warp_sum(scores[u]);
             }
             for (int u = 0; u < UNROLL; u++) scores[u] = soft_cap(scores[u], cap), peak = fmaxf(peak, scores[u]);
@@ -190,7 +208,7 @@ KERNEL(attend, 32 * WARPS) {
     for (int i = threadIdx.x; i < SHARE * SIZE; i += blockDim.x) {
         merge(&of_warps[0][i / SIZE], WARPS, SHARE, i % SIZE, value, peak, total);
         Partial& mine = of_splits[blockIdx.z * SHARE + i / SIZE];
-        if (splits == 1) a.out[row + i] = value / total;
+        if (splits == 1) a.out[row + i] = value / (total + sink(i / SIZE, peak));
         else mine.values[i % SIZE] = value, mine.peak = peak, mine.total = total;
     }
     if (splits == 1) return;
@@ -203,6 +221,6 @@ KERNEL(attend, 32 * WARPS) {
     __syncthreads();
     for (int i = threadIdx.x; last && i < SHARE * SIZE; i += blockDim.x) {
         merge(of_splits + i / SIZE, splits, SHARE, i % SIZE, value, peak, total);
-        a.out[row + i] = value / total;
+        a.out[row + i] = value / (total + sink(i / SIZE, peak));
     }
 }

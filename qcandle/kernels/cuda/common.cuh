@@ -8,8 +8,10 @@ typedef unsigned char Byte;
 constexpr int STRIP = 32, SLAB = 256, PAGE = 64;
 constexpr unsigned WARP = 0xffffffff;
 
-// What the table of a batch holds for each token, before the address of its pages for each window.
-enum { TOKEN, POSITION, OUTPUT_ROW };
+// What the table of a batch holds for each token, before the address of its pages for each group.
+enum { TOKEN, POSITION, OUTPUT_ROW, SPAN_START, SPAN_END, SOURCE, TARGET };
+
+#define EACH(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
 
 INLINE int padded(int width) { return (width + SLAB - 1) / SLAB * SLAB; }
 
@@ -46,7 +48,12 @@ INLINE float inverse_rms(float squares, int count, float eps) { return rsqrtf(sq
 
 INLINE float soft_cap(float x, float cap) { return cap ? cap * tanhf(x / cap) : x; }
 
-enum { NONE, SILU, GELU };
-INLINE float activate(float x, int kind) {
-    return kind == NONE ? x : x / (1.f + expf(kind == SILU ? -x : -1.5957691216f * (x + 0.044715f * x * x * x)));
-}
+// Of an expression. A vector that all rows share has a stride of 0.
+struct Operand {
+    const float* x;
+    Int stride;
+    Int repeat;  // columns that each value serves
+
+    INLINE float at(Int row, int column) const { return x[row * stride + column]; }
+    INLINE float repeated(Int row, int column) const { return at(row, column / (int)repeat); }
+};

@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,11 @@ def compile_source(text: str, architecture: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
+def _destroy_blas(handle: int, process: int) -> None:
+    if os.getpid() == process:  # a forked child has no CUDA context
+        cublas.destroy(handle)
+
+
 class CupyDevice:
     def __init__(self, index: int) -> None:
         if index >= (count := runtime.getDeviceCount()):
@@ -51,6 +57,7 @@ class CupyDevice:
         self._stream, self._pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
         self._modules: dict[Source, Any] = {}
         self._blas = cublas.create()
+        weakref.finalize(self, _destroy_blas, self._blas, self._process).atexit = False
         cublas.setMathMode(self._blas, _NO_REDUCED_PRECISION_REDUCTION)  # and no TF32
         self._one, self._zero = np.ones(1, np.float32), np.zeros(1, np.float32)
         # CuPy cannot launch with attributes, and letting a kernel start early needs one.

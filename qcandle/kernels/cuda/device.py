@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qcandle.base import report
-from qcandle.base.errors import QcandleError
+from qcandle.base.errors import OutOfMemoryError
 from qcandle.kernels.cuda.sources import Source
 
 
@@ -20,7 +20,7 @@ class Buffer:
     owner: Any
 
 
-class GpuMemoryError(QcandleError):
+class GpuMemoryError(OutOfMemoryError):
     def __init__(self, needed: int, free: int) -> None:
         super().__init__(
             f"This needs {report.size(needed)} of GPU memory but only {report.size(free)} is free. "

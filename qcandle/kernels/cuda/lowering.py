@@ -10,7 +10,10 @@ from qcandle.kernels.cuda.sources import Source, pack_arguments
 from qcandle.kernels.cuda.workspace import COLUMNS, Shape, Workspace, padded
 from qcandle.kernels.layout import STRIP
 from qcandle.program import ops
-from qcandle.program.ops import Activation, Activations, Dense, Normalization, Program
+from qcandle.program.expression import IDENTITY, Expression
+from qcandle.program.ops import Activations, Normalization, Operand, Projection
+from qcandle.program.program import Program
+from qcandle.program.state import STRIPE
 
 FUSED_TOKENS = 16  # up to this many go through the fused kernels, as one graph; more go through cuBLAS
 SCRATCH = 128 << 20  # for dequantized weights
@@ -19,25 +22,48 @@ MAX_SPLITS = 32
 _RESIDENT_WARPS = 14  # per multiprocessor; a little under what the fused kernel's registers allow
 
 _ROWS = Source("rows.cu")
-_ACTIVATIONS = (None, "silu", "gelu")
+_NO_OPERAND = (None, 0, 0)
 
 
-def matvec_source(formats: tuple, gated: bool, tile: int) -> Source:
-    return Source("matvec.cu", formats, (("PARTS", len(formats)), ("GATED", gated), ("TOKENS", tile)))
+def matvec_source(formats: tuple, epilogues: tuple[Expression, ...], tile: int) -> Source:
+    """Two formats with one epilogue are a gated pair."""
+    constants = (("PARTS", len(formats)), ("GATED", len(epilogues) < len(formats)), ("TOKENS", tile))
+    return Source("matvec.cu", formats, constants, epilogues)
 
 
-def attention_source(size: int, share: int, q8: bool) -> Source:
-    return Source("attention.cu", (), (("SIZE", size), ("SHARE", share), ("Q8", q8)))
+def _attention_warps(key_size: int, value_size: int, share: int) -> int:
+    return 8 if share * -(-max(key_size, value_size) // 32) * 32 > 512 else 16
+
+
+def attention_source(key_size: int, value_size: int, share: int, q8: bool) -> Source:
+    sizes = (("KEY_SIZE", key_size), ("SIZE", value_size), ("WARPS", _attention_warps(key_size, value_size, share)))
+    return Source("attention.cu", (), (*sizes, ("SHARE", share), ("Q8", q8)))
+
+
+def elementwise_source(expression: Expression) -> Source:
+    return Source("elementwise.cu", expressions=(expression,))
+
+
+def route_source(experts: int, groups: int) -> Source:
+    return Source("route.cu", (), (("EXPERTS", experts), ("GROUPS", groups)))
+
+
+def recurrent_source(size: int) -> Source:
+    return Source("recurrent.cu", (), (("SIZE", size),))
 
 
 class Lowering:
     def __init__(self, program: Program, space: Workspace, shape: Shape) -> None:
         self._space, self._device, self._shape = space, space.device, shape
         self.launches: list[Callable[[], None]] = []
-        self._aliases: dict[Activations, Buffer] = {}
+        self._table = {"table": space.table, "table_stride": space.table_stride}
         for op in program.ops:
             if self._count(op.outs[0]):
-                getattr(self, f"_{type(op).__name__.lower()}")(op)
+                self._lower(op)
+
+    @functools.singledispatchmethod
+    def _lower(self, op: ops.Op) -> None:
+        raise NotImplementedError(f"The CUDA backend has no kernel for {type(op).__name__}.")
 
     def _count(self, value: Activations) -> int:
         return self._shape.outputs if value.selected else self._shape.tokens
@@ -51,6 +77,7 @@ class Lowering:
             self._device.launcher(source, kernel, (x, y, z), threads, pack_arguments(source, kernel, arguments))
         )
 
+    @_lower.register
     def _embed(self, op: ops.Embed) -> None:
         space, matrix = self._space, self._space.matrices[op.table]
         self._launch(
@@ -67,61 +94,88 @@ class Lowering:
         )  # fmt: skip
         return out
 
+    @_lower.register
     def _norm(self, op: ops.Norm) -> None:
         self._normalize(op.x, op.norm, self._space.buffer(op.outs[0]))
 
-    def _add(self, op: ops.Add) -> None:
-        self._launch(_ROWS, "add", (self._count(op.x),), x=op.x, y=op.y, out=op.outs[0], width=op.x.width)
+    def _operands(self, operands: tuple[Operand, ...], width: int) -> list[tuple]:
+        """As common.cuh's structs."""
+        space = self._space
+        return [
+            (space.buffer(each), padded(each.width), width // each.width)
+            if isinstance(each, Activations)
+            else (space.vector(each), 0, width // each.size)
+            for each in operands
+        ]
 
+    @_lower.register
+    def _elementwise(self, op: ops.Elementwise) -> None:
+        out = op.outs[0]
+        self._launch(
+            elementwise_source(op.expression), "elementwise", (self._count(out), -(-out.width // 256)),
+            operands=_filled(self._operands(op.operands, out.width), ops.MAX_OPERANDS), out=out, width=out.width,
+        )  # fmt: skip
+
+    @_lower.register
+    def _slice(self, op: ops.Slice) -> None:
+        columns = {"width": op.x.width, "start": op.start, "count": op.count, "period": op.period}
+        self._launch(_ROWS, "slice", (self._count(op.x),), x=op.x, out=op.outs[0], **columns)
+
+    @_lower.register
     def _select(self, op: ops.Select) -> None:
-        table = {"table": self._space.table, "table_stride": self._space.table_stride}
-        self._launch(_ROWS, "select_rows", (self._shape.outputs,), x=op.x, out=op.outs[0], width=op.x.width, **table)
+        grid = (self._shape.outputs,)
+        self._launch(_ROWS, "select_rows", grid, x=op.x, out=op.outs[0], width=op.x.width, **self._table)
 
+    @_lower.register
     def _linear(self, op: ops.Linear) -> None:
         tokens, norm, x = self._count(op.x), op.norm, self._space.buffer(op.x)
         if norm and (tokens > FUSED_TOKENS or norm.center or norm.bias is not None):
             x, norm = self._normalize(op.x, norm, self._space.rows("normalized", op.x.width)), None
-        outs = [self._space.buffer(out) for out in op.outs]
+        outs = dict(zip(op.projections, map(self._space.buffer, op.outs), strict=True))
         if tokens > FUSED_TOKENS:
-            self._blas(op, x, outs, tokens)
+            self._blas(outs, x, op.x.width, tokens)
             return
-        for first in range(0, len(op.layers), 3):
-            layers, results = op.layers[first : first + 3], outs[first : first + 3]
-            self._matvec(layers, x, results, tokens, op.activation, norm=norm, residual=op.residual, cap=op.cap)
+        single = [projection for projection in outs if len(projection.layers) == 1]
+        launches = [single[first : first + 3] for first in range(0, len(single), 3)]
+        for together in launches + [[projection] for projection in outs if projection not in single]:
+            self._matvec({projection: outs[projection] for projection in together}, x, tokens, norm)
 
     def _matvec(
-        self, layers: tuple[Dense, ...], x: Buffer, outs: list[Buffer], tokens: int, activation: Activation | None, *,
-        norm: Normalization | None = None, residual: Activations | None = None, cap: float = 0.0,
-        experts: Buffer | None = None, copies: int = 1,
+        self, outs: dict[Projection, Buffer], x: Buffer, tokens: int, norm: Normalization | None = None,
+        experts: Activations | None = None, copies: int = 1,
     ) -> None:  # fmt: skip
-        space, gated, tile = self._space, len(outs) < len(layers), 1 if tokens == 1 or experts else 4
-        matrices = [space.matrices[layer.weight] for layer in layers]
-        parts = [
-            (matrix.buffer, space.vector(layer.bias), out, matrix.strips)
-            for matrix, layer, out in zip(matrices, layers, outs * len(layers), strict=False)
-        ]
-        grid, slabs = (sum(matrix.strips for matrix in matrices[: len(outs)]), -(-tokens // tile)), matrices[0].slabs
+        space, tile, parts, matrices, strips = self._space, 1 if tokens == 1 or experts else 4, [], [], 0
+        for projection, out in outs.items():
+            for layer in projection.layers:
+                matrices.append(matrix := space.matrices[layer.weight])
+                operands = _filled(self._operands(projection.operands, matrix.rows), ops.MAX_EPILOGUE_OPERANDS)
+                parts.append((matrix.buffer, space.vector(layer.bias), out, matrix.strips, operands))
+            strips += matrix.strips
+        unused = (0, 0, 0, 0, _filled([], ops.MAX_EPILOGUE_OPERANDS))
+        grid, slabs = (strips, -(-tokens // tile)), matrix.slabs
         # As many warps as stay resident together, each with the same number of slabs.
         most = min(max(_RESIDENT_WARPS * self._device.processors // (grid[0] * grid[1]), 4), 16 if tile == 1 else 8)
         warps = -(-slabs // -(-slabs // most))
+        source = matvec_source(tuple(each.format for each in matrices), tuple(each.epilogue for each in outs), tile)
         self._launch(
-            matvec_source(tuple(matrix.format for matrix in matrices), gated, tile), "matvec", grid, 32 * warps,
-            parts=parts + [(0, 0, 0, 0)] * (3 - len(parts)), x=x, residual=residual, experts=experts, copies=copies,
-            norm=norm and space.vector(norm.weight), eps=float(norm.eps if norm else 0), tokens=tokens,
-            columns=matrices[0].columns, activation=_ACTIVATIONS.index(activation), cap=float(cap),
+            source, "matvec", grid, 32 * warps, parts=parts + [unused] * (3 - len(parts)), x=x, experts=experts,
+            used=experts.width if experts else 1, copies=copies, norm=norm and space.vector(norm.weight),
+            eps=float(norm.eps if norm else 0), tokens=tokens, columns=matrix.columns,
         )  # fmt: skip
 
-    def _blas(self, op: ops.Linear, x: Buffer, outs: list[Buffer], tokens: int) -> None:
-        space, columns, staged = self._space, padded(op.x.width), None
+    def _blas(self, outs: dict[Projection, Buffer], x: Buffer, width: int, tokens: int) -> None:
+        """The first product of a pair waits in the output for the second."""
+        space, columns, staged = self._space, padded(width), None
         inputs, scales = space.rows("staged", columns), space.rows("scales", 1)
         dense, sums = space.memory("dense", max(SCRATCH, 4 * STRIP * columns)), space.rows("sums", SCRATCH_ROWS)
-        for index, layer in enumerate(op.layers):
-            matrix, last = space.matrices[layer.weight], not op.gated or index == 1
+        for projection, index, layer in ((each, *pair) for each in outs for pair in enumerate(each.layers)):
+            matrix, out = space.matrices[layer.weight], outs[projection]
+            epilogue = projection.epilogue if index == len(projection.layers) - 1 else IDENTITY
+            operands = [(out, padded(matrix.rows), 1)] * index + [_NO_OPERAND]
+            operands = _filled(operands + self._operands(projection.operands, matrix.rows), ops.MAX_OPERANDS)
             half = multiplies_in_half(matrix.format)
             if staged != half:
-                self._launch(
-                    _ROWS, "stage", (tokens,), 1024, x=x, out=inputs, scales=scales, width=op.x.width, half=half
-                )
+                self._launch(_ROWS, "stage", (tokens,), 1024, x=x, out=inputs, scales=scales, width=width, half=half)
                 staged = half
             step = min(dense.size // (columns * (2 if half else 4)), SCRATCH_ROWS) // STRIP
             for first in range(0, matrix.strips, step):
@@ -137,45 +191,74 @@ class Lowering:
                 addresses = (dense.address, inputs.address, sums.address)
                 self.launches.append(functools.partial(self._device.multiply, half, *addresses, rows, tokens, columns))
                 self._launch(
-                    _ROWS, "finish", (tokens, -(-rows // 256)), sums=sums, scales=scales, bias=space.vector(layer.bias),
-                    out=outs[0 if op.gated else index], first=first * STRIP, rows=rows, width=matrix.rows,
-                    activation=_ACTIVATIONS.index(op.activation), gate=op.gated and last,
-                    cap=float(op.cap if last else 0), residual=op.residual if last else None,
+                    elementwise_source(epilogue), "finish", (tokens, -(-rows // 256)), operands=operands, sums=sums,
+                    scales=scales, bias=space.vector(layer.bias), out=out, first=first * STRIP, rows=rows,
+                    width=matrix.rows,
                 )  # fmt: skip
 
-    def _experts(self, op: ops.Experts) -> None:
-        space, tokens = self._space, self._count(op.x)
-        chosen, weights = (space.memory(name, 4 * space.max_tokens * op.used) for name in ("chosen", "weights"))
-        hidden, results = space.rows("hidden", op.down.columns, op.used), space.rows("results", op.x.width, op.used)
+    @_lower.register
+    def _route(self, op: ops.Route) -> None:
+        router, count, vector = op.router, op.scores.width, self._space.vector
         self._launch(
-            _ROWS, "route", (tokens,), min(256, -(-op.scores.width // 32) * 32), scores=op.scores, chosen=chosen,
-            weights=weights, experts=op.scores.width, used=op.used, normalize=op.normalize,
+            route_source(count, router.groups), "route", (self._count(op.scores),), min(256, -(-count // 32) * 32),
+            scores=op.scores, bias=vector(op.bias), scales=vector(op.scales), chosen=op.outs[0], weights=op.outs[1],
+            used=router.used, sigmoid=router.function == "sigmoid", normalize=router.normalize,
+            groups_used=router.groups_used, group_top=router.group_top,
         )  # fmt: skip
-        x, slots = space.buffer(op.x), tokens * op.used
-        self._matvec((Dense(op.gate), Dense(op.up)), x, [hidden], slots, op.activation, experts=chosen, copies=op.used)
-        self._matvec((Dense(op.down),), hidden, [results], slots, None, experts=chosen)
+
+    @_lower.register
+    def _experts(self, op: ops.Experts) -> None:
+        space, tokens, out = self._space, self._count(op.x), op.outs[0]
+        hidden = space.rows("hidden", op.down.weight.columns, op.used)
+        results, slots = space.rows("results", out.width, op.used), tokens * op.used
+        self._matvec({op.up: hidden}, space.buffer(op.x), slots, experts=op.chosen, copies=op.used)
+        self._matvec({Projection((op.down,)): results}, hidden, slots, experts=op.chosen)
         self._launch(
-            _ROWS, "mix_experts", (tokens,), x=results, weights=weights, out=op.outs[0], width=op.x.width, used=op.used
+            _ROWS, "mix_experts", (tokens,), x=results, weights=op.weights, out=out, width=out.width, used=op.used
         )
 
+    @_lower.register
     def _attention(self, op: ops.Attention) -> None:
-        space, tokens, wide = self._space, self._shape.tokens, -(-op.head_size // 32) * 32
-        kv_heads, group = op.k.width // op.head_size, op.q.width // op.k.width
-        most = 4 if tokens > FUSED_TOKENS else 1
+        space, tokens, cache, rope = self._space, self._shape.tokens, op.cache, op.rope
+        group, sizes = op.heads // cache.heads, (cache.key_size, cache.value_size)
+        most, wide = 4 if tokens > FUSED_TOKENS else 1, -(-max(sizes) // 32) * 32
         share = max(n for n in range(1, most + 1) if group % n == 0 and (n == 1 or n * wide <= 1024))
-        blocks, room = kv_heads * group // share, 2 * self._device.processors
+        blocks, room = op.heads // share, 2 * self._device.processors
         splits = min(max(room // (blocks * tokens), 1), MAX_SPLITS)
-        source = attention_source(op.head_size, share, space.kv_type == "q8_0")
+        source = attention_source(*sizes, share, space.layout.kv_type == "q8_0")
         arguments = {
-            "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": kv_heads, "group": group,
-            "table": space.table, "table_stride": space.table_stride, "layer": space.layer_offsets[op],
-            "pages_column": len(COLUMNS) + space.windows.index(op.window), "window": min(op.window or 1 << 30, 1 << 30),
+            "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": cache.heads, "group": group,
+            "layer": space.layout.offsets[cache], "pages_column": len(COLUMNS) + space.groups.index(cache.group),
+            "window": min(cache.window or 1 << 30, 1 << 30), "causal": op.causal, "sinks": space.vector(op.sinks),
             "partials": space.memory("partials", 4 * room * share * (wide + 2)),
             "arrivals": space.memory("arrivals", 4 * room),
-            "frequencies": op.rope and space.vector(op.rope.frequencies), "pairs": op.rope and len(op.rope.frequencies),
-            "interleaved": op.rope and op.rope.interleaved, "magnitude": float(op.rope.magnitude if op.rope else 1),
-            "appends": self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),
+            "frequencies": rope and space.vector(rope.frequencies), "pairs": rope and len(rope.frequencies),
+            "interleaved": rope and rope.interleaved, "magnitude": float(rope.magnitude if rope else 1),
+            "appends": bool(op.k) and self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),
+            **self._table,
         }  # fmt: skip
-        if not self._shape.one_each:
-            self._launch(source, "append", (tokens, kv_heads), 64, **arguments)
-        self._launch(source, "attend", (blocks, tokens, splits), 256 if share * wide > 512 else 512, **arguments)
+        if op.k and not self._shape.one_each:
+            self._launch(source, "append", (tokens, cache.heads), 64, **arguments)
+        self._launch(source, "attend", (blocks, tokens, splits), 32 * _attention_warps(*sizes, share), **arguments)
+
+    @_lower.register
+    def _convolution(self, op: ops.Convolution) -> None:
+        taps, channels = op.weight.shape
+        self._launch(
+            recurrent_source(taps), "convolution", (-(-channels // 256), self._shape.tokens), x=op.x, out=op.outs[0],
+            weight=self._space.vector(op.weight), layer=self._space.layout.offsets[op.state], channels=channels,
+            **self._table,
+        )  # fmt: skip
+
+    @_lower.register
+    def _linear_attention(self, op: ops.LinearAttention) -> None:
+        grid = (op.heads * -(-op.value_size // STRIPE), self._shape.tokens)
+        self._launch(
+            recurrent_source(op.key_size), "linear_attention", grid, q=op.q, k=op.k, v=op.v, decay=op.decay,
+            beta=op.beta, out=op.outs[0], layer=self._space.layout.offsets[op.state], heads=op.heads,
+            key_heads=op.key_heads, value_size=op.value_size, tiled=op.tiled, **self._table,
+        )  # fmt: skip
+
+
+def _filled(operands: list[tuple], count: int) -> list[tuple]:
+    return operands + [_NO_OPERAND] * (count - len(operands))

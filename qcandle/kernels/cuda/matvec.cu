@@ -1,4 +1,4 @@
-// The fused product for decoding: up to three matrices (formats F0 to F2) by TOKENS tokens.
+// The fused product for decoding: up to three matrices (formats F0 to F2, epilogues E0 to E2) by TOKENS tokens.
 //
 // A block makes one strip, each lane a row, and its warps take the slabs in turn. A warp quantizes the inputs of its
 // own slab, and an RMS norm's factor is applied to the finished sums, so warps meet only once, at the end.
@@ -10,20 +10,19 @@ struct Part {
     const float* bias;
     float* out;
     Int strips;
+    Operand operands[2];  // of the epilogue, after the products
 };
 
 struct matvec_arguments {
-    Part parts[3];  // if GATED, the gate and the up matrix
+    Part parts[3];  // if GATED, two matrices with one epilogue and output
     const float* x;
     const float* norm;
-    const float* residual;
-    const int* experts;  // if given, output row `i` comes from expert experts[i] and input row i / copies
+    const float* experts;  // if given, output row `i` comes from the expert in slot `i` and input row i / copies
+    Int used;              // slots in a row of `experts`
     Int copies;
     Int tokens;
     Int columns;
-    Int activation;
     Real eps;
-    Real cap;
 };
 
 struct alignas(16) Quantized {
@@ -120,12 +119,13 @@ struct Shared {
     float squares[TOKENS][MAX_WARPS];
 };
 
-template <class F, class Up>
+template <class F, class Up, class Epilogue>
 INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, Shared& shared) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const int columns = a.columns, slabs = padded(columns) / SLAB, token = blockIdx.y * TOKENS;
     if (a.experts) await_inputs();
-    const Int index = (a.experts ? a.experts[token] * part.strips : 0) + strip;
+    const int used = a.used, expert = a.experts ? (int)a.experts[token / used * padded(used) + token % used] : 0;
+    const Int index = expert * part.strips + strip;
     Strip<F> weights(part, index, slabs, lane);
     Strip<Up> up(a.parts[1], GATED ? index : 0, slabs, lane);
     weights.load(warp);
@@ -161,16 +161,16 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     for (int t = warp; t < TOKENS && token + t < a.tokens; t += warps) {
         const int row = strip * STRIP + lane;
         const Int place = (Int)(token + t) * padded(part.strips * STRIP) + row;
-        const float residual = a.residual ? a.residual[place] : 0.f;
-        float y[1 + GATED] = {}, total = 0;
+        float y[Epilogue::OPERANDS] = {}, total = 0;
+        for (int i = 1 + GATED; i < Epilogue::OPERANDS; i++) y[i] = part.operands[i - 1 - GATED].at(token + t, row);
         for (int w = 0; w < warps; w++) {
             for (int i = 0; i <= GATED; i++) y[i] += shared.sums[i][t][w][lane];
             total += shared.squares[t][w];
         }
         const float factor = a.norm ? inverse_rms(total, columns, a.eps) : 1.f;
-        float result = activate(y[0] * factor + (part.bias ? part.bias[row] : 0.f), a.activation);
-        if constexpr (GATED) result *= y[GATED] * factor + (a.parts[1].bias ? a.parts[1].bias[row] : 0.f);
-        part.out[place] = soft_cap(result, a.cap) + residual;
+        y[0] = y[0] * factor + (part.bias ? part.bias[index * STRIP + lane] : 0.f);
+        if constexpr (GATED) y[GATED] = y[GATED] * factor + (a.parts[1].bias ? a.parts[1].bias[index * STRIP + lane] : 0.f);
+        part.out[place] = Epilogue::of(y);
     }
 }
 
@@ -178,10 +178,10 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
 KERNEL(matvec, 32 * MAX_WARPS) {
     __shared__ Shared shared;
     const int strip = blockIdx.x, second = a.parts[0].strips, third = second + a.parts[1].strips;
-    if constexpr (GATED) make_strip<F0, F1>(a, a.parts[0], strip, shared);
-    else if (PARTS == 1 || strip < second) make_strip<F0, F0>(a, a.parts[0], strip, shared);
+    if constexpr (GATED) make_strip<F0, F1, E0>(a, a.parts[0], strip, shared);
+    else if (PARTS == 1 || strip < second) make_strip<F0, F0, E0>(a, a.parts[0], strip, shared);
     else if constexpr (PARTS > 1) {
-        if (PARTS == 2 || strip < third) make_strip<F1, F1>(a, a.parts[1], strip - second, shared);
-        else if constexpr (PARTS > 2) make_strip<F2, F2>(a, a.parts[2], strip - third, shared);
+        if (PARTS == 2 || strip < third) make_strip<F1, F1, E1>(a, a.parts[1], strip - second, shared);
+        else if constexpr (PARTS > 2) make_strip<F2, F2, E2>(a, a.parts[2], strip - third, shared);
     }
 }

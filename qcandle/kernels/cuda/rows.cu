@@ -1,6 +1,4 @@
-// Kernels on rows of floats, a block per row: norms, sums, the two ends of a cuBLAS product, and expert routing.
-
-#define EACH(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
+// Kernels on rows of floats, a block per row: norms, copies, the input of a cuBLAS product, and the experts' sum.
 
 struct normalize_arguments {
     const float* x;
@@ -25,17 +23,20 @@ KERNEL(normalize, 256) {
     EACH(i, a.run) a.out[start + i] = (a.x[start + i] - mean) * factor * a.weight[i] + (a.bias ? a.bias[i] : 0.f);
 }
 
-struct add_arguments {
+struct slice_arguments {
     const float* x;
-    const float* y;
     float* out;
     Int width;
+    Int start;
+    Int count;
+    Int period;
 };
 
-KERNEL(add, 256) {
+KERNEL(slice, 256) {
     await_inputs();
-    const Int start = (Int)blockIdx.x * padded(a.width);
-    EACH(i, a.width) a.out[start + i] = a.x[start + i] + a.y[start + i];
+    const int count = a.count, kept = a.width / a.period * count;
+    const float* x = a.x + (Int)blockIdx.x * padded(a.width) + a.start;
+    EACH(i, kept) a.out[(Int)blockIdx.x * padded(kept) + i] = x[i / count * a.period + i % count];
 }
 
 struct select_rows_arguments {
@@ -78,59 +79,6 @@ KERNEL(stage, 1024) {
     }
 }
 
-struct finish_arguments {
-    const float* sums;
-    const float* scales;
-    const float* bias;
-    const float* residual;
-    float* out;
-    Int first;
-    Int rows;
-    Int width;
-    Int activation;
-    Int gate;  // `out` holds the activated gate, which this multiplies
-    Real cap;
-};
-
-// Columns [first, first + rows) of the output, from a cuBLAS product. The grid is (tokens, runs of 256).
-KERNEL(finish, 256) {
-    await_inputs();
-    const Int i = blockIdx.y * blockDim.x + threadIdx.x, place = (Int)blockIdx.x * padded(a.width) + a.first + i;
-    if (i >= a.rows) return;
-    const float y = a.sums[blockIdx.x * a.rows + i] * a.scales[blockIdx.x] + (a.bias ? a.bias[a.first + i] : 0.f);
-    a.out[place] =
-        soft_cap(a.gate ? a.out[place] * y : activate(y, a.activation), a.cap) + (a.residual ? a.residual[place] : 0.f);
-}
-
-struct route_arguments {
-    const float* scores;
-    int* chosen;
-    float* weights;
-    Int experts;
-    Int used;
-    Int normalize;
-};
-
-// An expert's rank is the number of experts before it in a total order, so even NaN scores fill every slot once.
-KERNEL(route, 256) {
-    await_inputs();
-    const float* scores = a.scores + (Int)blockIdx.x * padded(a.experts);
-    const auto key = [](float x) { return __float_as_int(x) < 0 ? -magnitude(x) : magnitude(x); };
-    float total = 0;
-    EACH(e, a.experts) {
-        int rank = 0;
-        for (int other = 0; other < a.experts; other++)
-            rank += key(scores[other]) > key(scores[e]) || (key(scores[other]) == key(scores[e]) && other < e);
-        if (rank < a.used) a.chosen[blockIdx.x * a.used + rank] = e;
-    }
-    __syncthreads();
-    const int* chosen = a.chosen + blockIdx.x * a.used;
-    const float peak = scores[chosen[0]];
-    EACH(i, a.normalize ? a.used : a.experts) total += expf(scores[a.normalize ? chosen[i] : i] - peak);
-    total = block_sum(total);
-    EACH(rank, a.used) a.weights[blockIdx.x * a.used + rank] = expf(scores[chosen[rank]] - peak) / total;
-}
-
 struct mix_experts_arguments {
     const float* x;
     const float* weights;
@@ -144,8 +92,8 @@ KERNEL(mix_experts, 256) {
     const Int stride = padded(a.width);
     EACH(i, a.width) {
         float total = 0;
-        for (Int slot = blockIdx.x * a.used; slot < (blockIdx.x + 1) * a.used; slot++)
-            total += a.weights[slot] * a.x[slot * stride + i];
+        for (int rank = 0; rank < a.used; rank++)
+            total += a.weights[(Int)blockIdx.x * padded(a.used) + rank] * a.x[(blockIdx.x * a.used + rank) * stride + i];
         a.out[blockIdx.x * stride + i] = total;
     }
 }

@@ -1,17 +1,21 @@
-"""A small model on the GPU against the numpy backend, before `--device auto` trusts a card."""
+"""A small model with every op on the GPU against the numpy backend, before `--device auto` trusts a card."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
 from qcandle.base import cache
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.backend import Backend, Batch, Span
+from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
 from qcandle.kernels.cuda import CudaBackend
 from qcandle.kernels.cuda.device import Device
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.program.functions import sigmoid, silu
 from qcandle.program.graph import Graph
-from qcandle.program.ops import Dense, Program, Rope
+from qcandle.program.ops import Dense, Rope, Router
+from qcandle.program.program import Program
+from qcandle.program.state import Group, KVCache
 from qcandle.quant.formats import Q4_K, Q6_K, BlockFormat
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
@@ -22,23 +26,35 @@ TOLERANCE = 0.04  # relative error; rounding the inputs to int8 gives about a th
 def _program() -> Program:
     random, g, ones = np.random.default_rng(0), Graph(), np.ones(256, np.float32)
 
-    def dense(format: BlockFormat = Q4_K, rows: int = 256) -> Dense:
-        return Dense(
-            Tensor.from_bytes(format, (rows, 256), quantize_rows(random.normal(0, 1 / 16, (rows, 256)), format))
-        )
+    def dense(*shape: int, format: BlockFormat = Q4_K) -> Dense:
+        rows = random.normal(0, 1 / 16, (math.prod(shape), 256))
+        return Dense(Tensor.from_bytes(format, (*shape, 256), quantize_rows(rows, format)))
 
-    x = g.embed(dense().weight, 16.0)
-    q, k, v = g.linears(g.rms_norm(x, ones, 1e-5), dense(), dense(rows=64), dense(Q6_K, 64))
-    x = x + g.linear(g.attention(q, k, v, 64, rope=Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), True)), dense())
-    return g.finish(x + g.linear(g.gated(g.rms_norm(x, ones, 1e-5), dense(), dense()), dense()))
+    x = embedded = g.embed(dense(256).weight, 16.0)
+    q, k, v = g.linears(g.rms_norm(x, ones, 1e-5), dense(256), dense(64), dense(64, format=Q6_K))
+    rope = Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), True)
+    x = x + g.linear(g.attention(q, k, v, KVCache(1, 64, 64), rope=rope), dense(256))
+    q, k, v, gates = g.split(
+        g.convolution(embedded, random.normal(0, 0.5, (256, 4)).astype(np.float32)), 64, 64, 124, 4
+    )
+    q, k, (decay, beta) = g.l2_norm(q, 32, 1e-6, 4.0), g.l2_norm(k, 32, 1e-6), map(sigmoid, g.split(gates, 2, 2))
+    scanned = g.linear_attention(q, k, v, decay, 32, beta=beta)
+    gate, up = g.linears(g.rms_norm(x, ones, 1e-5), dense(256), dense(256))
+    x = x + g.linear(silu(gate) * up, dense(256))
+    routing = g.route(g.split(embedded, 4, 252)[0], Router(2))  # exact scores, so that rounding changes no choice
+    mixed = g.experts(embedded, routing, [dense(4, 256)], silu, dense(4, 256))
+    return g.finish(x=x, scanned=scanned, mixed=mixed)
 
 
-def _results(backend: Backend) -> np.ndarray:
-    """A prompt, then one decoded token."""
-    pages: dict[int | None, list] = {None: [backend.new_page(None)]}
-    results = [backend.run(Batch([span])) for span in (Span(list(range(40)), 0, 40, pages), Span([7], 40, 1, pages))]
+def _results(backend: Backend) -> list[np.ndarray]:
+    """Each output for a prompt, and then for one decoded token."""
+    for block, group in enumerate(backend.layout.block_bytes, 1):  # the page, then the recurrent state
+        backend.blocks.allocate(block, group)
+    pages = {Group(paged=True): [1]}
+    spans = Span(list(range(40)), 0, 40, pages, [NO_BLOCK] + [2] * 40), Span([7], 40, 1, pages, [2, 2])
+    results = [values for span in spans for values in backend.run(Batch([span])).values()]
     backend.close()
-    return np.concatenate(results)
+    return results
 
 
 def check(device: Device) -> None:
@@ -47,7 +63,8 @@ def check(device: Device) -> None:
     def run() -> bytes:
         program = _program()
         expected, actual = _results(ReferenceBackend(program)), _results(CudaBackend(program, device))
-        error = (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+        rows = (pair for outputs in zip(actual, expected, strict=True) for pair in zip(*outputs, strict=True))
+        error = np.max([np.linalg.norm(row - right) / np.linalg.norm(right) for row, right in rows])
         if not error < TOLERANCE:
             raise QcandleError(f"its results differ from the numpy backend's by {error:.0%}")
         return b"passed"

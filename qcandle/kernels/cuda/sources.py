@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qcandle.kernels.cuda import expressions
 from qcandle.kernels.cuda.formats import struct_body
+from qcandle.program.expression import Expression
 from qcandle.quant.formats import BlockFormat, FloatFormat
 
 OPTIONS = ("--std=c++17",)
@@ -20,17 +22,19 @@ def read(name: str) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """A .cu file with its formats (F0, F1, ...) and its constants."""
+    """A .cu file with its formats (F0, F1, ...), its constants and its expressions (E0, E1, ...)."""
 
     file: str
     formats: tuple[FloatFormat | BlockFormat, ...] = ()
     constants: tuple[tuple[str, int], ...] = ()
+    expressions: tuple[Expression, ...] = ()
 
     def text(self, platform: str | None = None) -> str:
         parts = [f"#define {name} {int(value)}" for name, value in self.constants]
         parts += [platform or read("platform.cuh"), read("common.cuh"), read("slab.cuh")]
         parts += [f"struct {format.name} {{\n{struct_body(format)}\n}};" for format in dict.fromkeys(self.formats)]
         parts += [f"typedef {format.name} F{index};" for index, format in enumerate((self.formats * 3)[:3])]
+        parts += [expressions.struct(f"E{index}", each) for index, each in enumerate((self.expressions * 3)[:3])]
         return "\n".join([*parts, read(self.file)])
 
 

@@ -1,28 +1,32 @@
 """A program's memory on the device: weights, buffers, and the table that describes each batch."""
 
+import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.backend import PAGE, Batch, KVType
+from qcandle.kernels.backend import Batch
+from qcandle.kernels.cuda.blocks import Blocks
 from qcandle.kernels.cuda.device import Buffer, Device
 from qcandle.kernels.cuda.matrix import load_matrix
-from qcandle.kernels.layout import SLAB
-from qcandle.program.ops import Activations, Attention, Program
+from qcandle.kernels.layout import SLAB, STRIP
+from qcandle.program.ops import Activations
+from qcandle.program.program import Program
+from qcandle.program.state import KVType, StateLayout
 
 TABLE_ENTRIES = 1 << 19
-COLUMNS = ("token", "position", "output row")  # as in common.cuh; each window's page list follows
+COLUMNS = ("token", "position", "output row", "span start", "span end", "source", "target")
+"""As in common.cuh. The address of each paged group's list of pages follows."""
 
 
 def padded(width: int) -> int:
     return -(-width // SLAB) * SLAB
 
 
-def layer_page_bytes(op: Attention, kv_type: KVType) -> int:
-    """Two `Cached` structs of attention.cu for each KV head."""
-    return 2 * op.k.width // op.head_size * PAGE * -(-op.head_size // 32) * (64 if kv_type == "f16" else 34)
+def state_layout(program: Program, kv_type: KVType) -> StateLayout:
+    return StateLayout(program.states, kv_type, padding=32)  # a head is spread over the lanes of a warp
 
 
 class Shape(NamedTuple):
@@ -35,14 +39,11 @@ class Shape(NamedTuple):
 
 class Workspace:
     def __init__(self, device: Device, program: Program, kv_type: KVType, max_tokens: int) -> None:
-        self.device, self.kv_type, self.max_tokens = device, kv_type, max_tokens
+        self.device, self.layout, self.max_tokens = device, state_layout(program, kv_type), max_tokens
         self.matrices = {tensor: load_matrix(device, tensor) for tensor in program.matrices}
-        self.windows, self._plan = program.windows, program.plan_buffers()
-        self.table, self.table_stride = device.allocate(8 * TABLE_ENTRIES), len(COLUMNS) + len(self.windows)
-        self.page_bytes, self.layer_offsets = dict.fromkeys(self.windows, 0), {}
-        for op in program.attentions:
-            self.layer_offsets[op] = self.page_bytes[op.window]
-            self.page_bytes[op.window] += layer_page_bytes(op, kv_type)
+        self.groups, self._plan = [group for group in self.layout.block_bytes if group.paged], program.plan_buffers()
+        self.table, self.table_stride = device.allocate(8 * TABLE_ENTRIES), len(COLUMNS) + len(self.groups)
+        self.blocks = Blocks(device, self.layout)
         self._buffers: dict[Hashable, Buffer] = {}
 
     def memory(self, name: Hashable, size: int) -> Buffer:
@@ -57,26 +58,29 @@ class Workspace:
         return self.rows(self._plan[value], value.width)
 
     def vector(self, values: np.ndarray | None) -> Buffer | None:
-        """One of the program's arrays, which it keeps alive."""
+        """One of the program's arrays, which it keeps alive. The rows of a table are padded to whole strips."""
         if values is None:
             return None
-        key = (("vector", id(values)), 4 * padded(len(values)))
+        missing = -values.shape[-1] % STRIP
+        key = (("vector", id(values)), 4 * padded(values.size // values.shape[-1] * (values.shape[-1] + missing)))
         if key not in self._buffers:
-            self.device.upload(self.memory(*key).address, np.ascontiguousarray(values, np.float32))
+            rows = np.pad(np.asarray(values, np.float32).reshape(-1, values.shape[-1]), ((0, 0), (0, missing)))
+            self.device.upload(self.memory(*key).address, np.ascontiguousarray(rows))
         return self._buffers[key]
 
     def describe(self, batch: Batch) -> Shape:
         """Uploads the table: a row per token, then the page lists that the rows point to."""
         tokens, outputs = len(batch.tokens), len(batch.output_rows)
-        lists, rows = list[int](), []
+        lists, rows, buffers = list[int](), [], self.blocks.buffers
         for span in batch.spans:
             starts = []
-            for window in self.windows:
+            for group in self.groups:
                 starts.append(self.table.address + 8 * (tokens * self.table_stride + len(lists)))
-                lists += [page.address if page else 0 for page in span.pages[window]]
-            rows += [starts] * len(span.tokens)
+                lists += [buffers[block].address for block in span.pages[group]]
+            states = [buffers[block].address for block in span.states] or [0] * (len(span.tokens) + 1)
+            rows += [(span.start, span.end, *pair, *starts) for pair in itertools.pairwise(states)]
         columns = zip(batch.tokens, batch.positions, batch.output_rows + [0] * (tokens - outputs), rows, strict=True)
-        table = [entry for *own, starts in columns for entry in (*own, *starts)] + lists
+        table = [entry for *own, rest in columns for entry in (*own, *rest)] + lists
         if len(table) > TABLE_ENTRIES:
             raise QcandleError("The sequences of one step are too long together for the GPU. Run fewer at once.")
         self.device.upload(self.table.address, np.array(table, np.int64))

@@ -2,30 +2,55 @@
 
 import numpy as np
 
-from qcandle.kernels.backend import PAGE, Batch, KVType, Page
-from qcandle.kernels.reference import ops
-from qcandle.program.ops import Attention, Program
+from qcandle.base import system
+from qcandle.kernels.backend import Batch
+from qcandle.kernels.reference import attention, recurrent, stateless
+from qcandle.program import ops
+from qcandle.program.program import Program
+from qcandle.program.state import Group, KVType, State, StateLayout
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.arrays: dict[int, dict[State, np.ndarray]] = {}
+
+    def free_memory(self) -> int:
+        return system.available_memory()
+
+    def allocate(self, block: int, group: Group) -> None:
+        self.arrays[block] = {}
+
+    def copy(self, source: int, target: int) -> None:
+        self.arrays[target] = {state: values.copy() for state, values in self.arrays[source].items()}
+
+    def free(self, block: int) -> None:
+        del self.arrays[block]
 
 
 class ReferenceBackend:
     device = "numpy"
-    max_tokens = 512
 
-    def __init__(self, program: Program, kv_type: KVType = "f16") -> None:
-        self._program, self._kv_type = program, kv_type
+    def __init__(self, program: Program, kv_type: KVType = "f16", max_tokens: int = 512) -> None:
+        self.program, self.layout, self.max_tokens = program, StateLayout(program.states, kv_type), max_tokens
+        self.blocks = Blocks()
 
-    def new_page(self, window: int | None, copy: Page = None) -> dict[Attention, np.ndarray]:
-        layers = (op for op in self._program.attentions if op.window == window)
-        return {op: copy[op].copy() if copy else np.zeros((PAGE, 2, op.k.width), np.float32) for op in layers}
-
-    def run(self, batch: Batch) -> np.ndarray:
-        source = self._program.source
-        values = {source: batch.source} if source and batch.source is not None else {}
-        for op, live in self._program.live_values():
-            results = ops.run(op, values, batch, self._kv_type)
-            values |= zip(op.outs, results, strict=True)
+    @np.errstate(all="ignore")  # non-finite values are reported once, at the output
+    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+        values = {value: batch.inputs[name] for name, value in self.program.inputs.items()}
+        for op, live in self.program.live_values():
+            values |= zip(op.outs, self._results(op, values, batch), strict=True)
             values = {value: values[value] for value in live}
-        return results[0]
+        return {name: values[value] for name, value in self.program.outputs.items()}
 
     def close(self) -> None:
-        pass
+        del self.blocks, self.program
+
+    def _results(self, op: ops.Op, values: stateless.Values, batch: Batch) -> list[np.ndarray]:
+        match op:
+            case ops.Attention():
+                return [attention.run(op, values, batch, self.blocks.arrays, self.layout.kv_type)]
+            case ops.Convolution():
+                return [recurrent.convolution(op, values, batch, self.blocks.arrays)]
+            case ops.LinearAttention():
+                return [recurrent.linear_attention(op, values, batch, self.blocks.arrays)]
+        return stateless.run(op, values, batch)

@@ -8,10 +8,10 @@ from qcandle.base import forking
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import ContextError, QcandleError
 from qcandle.runtime.engine import Engine
+from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.generation.conversation import fitted
 from qcandle.tasks.generation.job import Job
 from qcandle.tasks.generation.result import Completion
-from qcandle.tasks.generation.scheduler import Scheduler
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer

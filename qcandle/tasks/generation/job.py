@@ -2,13 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
-from qcandle.runtime.engine import Sequence
+from qcandle.runtime.request import Request
+from qcandle.runtime.sequence import Sequence
 from qcandle.tasks.generation.markers import MarkerScanner
 from qcandle.tasks.generation.result import Completion, FinishReason, Logprob
 from qcandle.tasks.generation.sampler import Sampler, log_normalizer, top_tokens
@@ -20,8 +20,15 @@ if TYPE_CHECKING:
     from qcandle.tasks.generation.grammar import Matcher
 
 
-class Job:
-    """The scheduler writes. Any one thread may read `pieces`, `done` and `result`, and may call `fail`."""
+def _message_starts(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Templates open a message with a control token. One that closes a message just before the next is left out."""
+    marks = [index for index, token in enumerate(prompt) if token in tokenizer.control_ids]
+    pairs = zip(marks, [*marks[1:], len(prompt) + 2], strict=False)
+    return [mark for mark, following in pairs if following > mark + 2 or prompt[mark] not in tokenizer.end_ids]
+
+
+class Job(Request):
+    """Any one thread may also read `pieces` and `result`."""
 
     def __init__(
         self,
@@ -32,14 +39,12 @@ class Job:
         tokenizer: Tokenizer,
         matcher: "Matcher | None" = None,
     ) -> None:
-        self.tokens, self.prompt_length = prompt.copy(), len(prompt)
-        self.sampler, self.sequence = Sampler(settings, len(prompt)), Sequence()
+        super().__init__(prompt, _message_starts(prompt, tokenizer))
+        self.sampler = Sampler(settings, len(prompt))
         self.cached, self.constrained = 0, matcher is not None
         self.pieces: deque[str] = deque()  # text that has not been read
         self.logprobs: list[Logprob] = []
-        self.backlog: int | None = None  # with this many unread pieces the job rests, and gives up its slot
-        self.notify: Callable[[], object] = lambda: None  # called after each change
-        self.error: Exception | None = None
+        self.backlog: int | None = None  # with this many unread pieces the job is paused
         self._settings, self._decoder, self._matcher = settings, decoder, matcher
         self._end_ids, self._vocabulary = tokenizer.end_ids, len(tokenizer)  # further rows of logits are padding
         self._limit = context if settings.max_tokens is None else min(context, len(prompt) + settings.max_tokens)
@@ -56,35 +61,22 @@ class Job:
         return self.backlog is not None and len(self.pieces) >= self.backlog
 
     @property
-    def unread(self) -> int:
-        """Tokens that the model has yet to process."""
-        return len(self.tokens) - len(self.sequence.tokens)
-
-    @property
     def room(self) -> int:
         return self._limit - len(self.tokens)
 
     def start(self, sequence: Sequence) -> None:
-        self.sequence, self.cached, self._started = sequence, len(sequence.tokens), time.perf_counter()
-        self.notify()
+        super().start(sequence)
+        if not self._started:
+            self.cached, self._started = len(sequence.tokens), time.perf_counter()
+            self.notify()
 
-    def release(self) -> Sequence:
-        sequence, self.sequence = self.sequence, Sequence()
-        sequence.truncate(len(self.tokens))
-        return sequence
-
-    def advance(self, rows: np.ndarray, guesses: list[int]) -> None:
-        """Each row after the first is valid only if the guess before it turns out right."""
+    def advance(self, rows: np.ndarray, draft: list[int]) -> None:
+        """Each row after the first is valid only if the draft token before it is accepted."""
         for index, logits in enumerate(rows):
-            if self.done or (index and self.tokens[-1] != guesses[index - 1]):
+            if self.done or (index and self.tokens[-1] != draft[index - 1]):
                 break
             self._choose(logits[: self._vocabulary])
         self.notify()
-
-    def fail(self, error: Exception) -> None:
-        if not self.done:
-            self.error = error
-            self.notify()
 
     def cancel(self) -> None:
         self.fail(QcandleError("Generation was cancelled."))

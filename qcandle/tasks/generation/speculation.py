@@ -1,6 +1,6 @@
-"""Decides how many guessed tokens a step should check, from what guesses have earned and what steps have cost.
+"""Speculative decoding: how many draft tokens a step should verify, from their acceptance rates and the steps' costs.
 
-A guess is kept only if it is the token that the sampler picks anyway, so nothing here can change a text.
+A draft token is accepted only if it is the one that the sampler picks anyway, so nothing here changes a text.
 """
 
 import itertools
@@ -8,11 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from qcandle.tasks.generation.drafters import Drafter, Guess
+from qcandle.tasks.generation.drafters import Drafter, DraftToken
+from qcandle.tasks.generation.job import Job
 from qcandle.tasks.generation.sampler import Sampler
 
 LONGEST = 15
-ALLOWANCE = 0.02  # the share of plain decoding's time that guesses may lose
+ALLOWANCE = 0.02  # the share of plain decoding's time that drafting may lose
 _RESERVE = 8.0  # bounds credit and debt, so that one text or one stall does not decide for long
 _MEMORY = 400  # steps after which the measured cost of a size is in doubt
 
@@ -20,18 +21,21 @@ _MEMORY = 400  # steps after which the measured cost of a size is in doubt
 class Speculator:
     def __init__(self, drafters: list[Drafter], clock: Callable[[], float] = time.perf_counter) -> None:
         self._drafters, self._clock = drafters, clock
-        self._rates: dict[tuple[Drafter, float], float] = {}  # how often guesses of each confidence were right
+        self._rates: dict[tuple[Drafter, float], float] = {}  # the acceptance rate for each confidence
         self._timings: dict[int, deque[float]] = {}  # recent seconds for a step of each `_size`
         self._last_timed: dict[int, int] = {}
-        self._costs: list[float] = []  # seconds by guesses checked, once a plain step has been timed
+        self._costs: list[float] = []  # seconds by draft tokens verified, once a plain step has been timed
         self._steps = 0
         self._credit = 1.0  # plain steps' worth of time that may still be lost
-        self._guesses: dict[Drafter, list[Guess]] = {}
+        self._drafts: dict[Drafter, list[DraftToken]] = {}
         self._began = self._proposed = self._drafting = 0.0
+
+    def draft(self, job: Job) -> list[int]:
+        return self.propose(job.tokens, job.sampler, job.room - 1)
 
     def propose(self, tokens: list[int], sampler: Sampler, room: int) -> list[int]:
         """At most `room` tokens to feed after `tokens`. Call `observe` after the step."""
-        self._guesses, self._drafting, self._began, proposal = {}, 0.0, self._clock(), []
+        self._drafts, self._drafting, self._began, proposal = {}, 0.0, self._clock(), []
         if self._costs and self._credit > 0 and room > 0:
             for drafter in self._drafters:
                 if proposal := self._draft(drafter, tokens, sampler, self._costs[: room + 1]):
@@ -45,15 +49,15 @@ class Speculator:
             drafter.read(tokens, stop)
 
     def observe(self, checked: int, produced: list[int]) -> None:
-        """Learns from a step that was fed `checked` guesses."""
+        """Learns from a step that was fed `checked` draft tokens."""
         seconds, self._steps = self._clock() - self._proposed, self._steps + 1
         self._timings.setdefault(_size(checked), deque(maxlen=5)).append(seconds)
         self._last_timed[_size(checked)] = self._steps
-        for drafter, guesses in self._guesses.items():
-            for guess, token in zip(guesses, produced, strict=False):  # the first unchecked guess teaches too
-                rate = self._rate(drafter, guess)
-                self._rates[drafter, guess.confidence] = rate + 0.08 * ((guess.token == token) - rate)
-                if guess.token != token:
+        for drafter, draft in self._drafts.items():
+            for drafted, token in zip(draft, produced, strict=False):  # the first unverified one counts too
+                rate = self._rate(drafter, drafted)
+                self._rates[drafter, drafted.confidence] = rate + 0.08 * ((drafted.token == token) - rate)
+                if drafted.token != token:
                     break
         if checked or not self._costs or self._steps % 8 == 0:
             self._costs = self._estimated_costs()
@@ -61,36 +65,32 @@ class Speculator:
         spent = (self._proposed - self._began + (seconds if checked else plain)) / plain
         self._credit = max(-_RESERVE, min(self._credit + len(produced) * (1 + ALLOWANCE) - spent, _RESERVE))
 
-    def close(self) -> None:
-        for drafter in self._drafters:
-            drafter.close()
-
     def _draft(self, drafter: Drafter, tokens: list[int], sampler: Sampler, costs: list[float]) -> list[int]:
-        """Reads guesses while a few more may raise the tokens per second, and keeps the best number of them."""
-        guesses = self._guesses[drafter] = []
-        expected, survival = [1.0], 1.0  # tokens that a step yields, by the guesses that it checks
+        """Drafts while a few more may raise the tokens per second, and keeps the best number of them."""
+        draft = self._drafts[drafter] = []
+        expected, survival = [1.0], 1.0  # tokens that a step yields, by the draft tokens that it verifies
         before = self._clock()
-        for guess in itertools.islice(drafter.guesses(tokens, sampler), len(costs) - 1):
+        for drafted in itertools.islice(drafter.draft(tokens, sampler), len(costs) - 1):
             seconds = self._clock() - before
-            each = seconds if guesses else min(seconds, costs[0] / 8)  # the first also pays for catching up
+            each = seconds if draft else min(seconds, costs[0] / 8)  # the first also pays for catching up
             self._drafting += seconds
-            guesses.append(guess)
-            rate = self._rate(drafter, guess)
+            draft.append(drafted)
+            rate = self._rate(drafter, drafted)
             survival *= rate
             expected.append(expected[-1] + survival)
-            hopes = itertools.accumulate(survival * rate**more for more in range(1, 5))
+            gains = itertools.accumulate(survival * rate**more for more in range(1, 5))
             speeds = (
-                (expected[-1] + hope) / (cost + self._drafting + more * each)
-                for more, (hope, cost) in enumerate(zip(hopes, costs[len(expected) :], strict=False), 1)
+                (expected[-1] + gain) / (cost + self._drafting + more * each)
+                for more, (gain, cost) in enumerate(zip(gains, costs[len(expected) :], strict=False), 1)
             )
             if max(speeds, default=0) <= max(e / (c + self._drafting) for e, c in zip(expected, costs, strict=False)):
                 break
             before = self._clock()
         best = max(range(len(expected)), key=lambda count: expected[count] / (costs[count] + self._drafting))
-        return [guess.token for guess in guesses[:best]]
+        return [drafted.token for drafted in draft[:best]]
 
-    def _rate(self, drafter: Drafter, guess: Guess) -> float:
-        return self._rates.get((drafter, guess.confidence), guess.confidence)
+    def _rate(self, drafter: Drafter, drafted: DraftToken) -> float:
+        return self._rates.get((drafter, drafted.confidence), drafted.confidence)
 
     def _cost(self, size: int) -> float | None:
         """A low recent timing, since other programs only ever add to one."""

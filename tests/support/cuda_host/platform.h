@@ -34,7 +34,7 @@ INLINE float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 
-extern "C" float expf(float), tanhf(float), sinf(float), cosf(float), sqrtf(float), rintf(float), ldexpf(float, int);
+extern "C" float logf(float), expf(float), tanhf(float), sinf(float), cosf(float), sqrtf(float), rintf(float), ldexpf(float, int);
 extern "C" float fabsf(float), fmaxf(float, float), fmaf(float, float, float);
 #define __expf expf
 #define sincosf(x, sine, cosine) (*(sine) = sinf(x), *(cosine) = cosf(x))

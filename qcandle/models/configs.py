@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from qcandle.models import rope
-from qcandle.models.config_reader import LARGEST, ConfigReader
-from qcandle.models.hyperparameters import MOST, periodic
+from qcandle.models.config_reader import LARGEST, MOST, ConfigReader, periodic
 
 GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
-"""All run as the tanh form, which is within 5e-4 of the exact one."""
+"""A family runs all of them as its own form. The tanh approximation is within 5e-4 of the exact one."""
 
 
 def layer_count(config: ConfigReader) -> int:
@@ -43,6 +42,11 @@ def rotary_decoder(config: ConfigReader) -> dict[str, Any]:
     settings = sizes(config)
     settings["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6, low=0, high=1)
     return settings | rope.from_config(config, settings["attention.key_length"])
+
+
+def swiglu_decoder(config: ConfigReader) -> dict[str, Any]:
+    config.choice("hidden_act", ["silu", "swish"])
+    return rotary_decoder(config)
 
 
 def window(config: ConfigReader, sliding: Sequence[bool] | None = None, period: int = 0) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""A program's buffers on the CPU, and the list of native steps that runs over them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from qcandle.base import system
+from qcandle.jit.compiler import Compiled
+from qcandle.jit.isa import Isa
+from qcandle.kernels.cpu import linear
+from qcandle.kernels.cpu.matrix import Matrix
+from qcandle.kernels.cpu.pool import Step
+from qcandle.kernels.cpu.rows import row_stride
+from qcandle.kernels.cpu.tables import Tables, integers
+from qcandle.program.ops import Activations, Operand, Rope
+from qcandle.program.program import Program
+from qcandle.program.state import StateLayout
+from qcandle.quant.tensor import Tensor
+
+Count = Callable[[int, int], int]
+"""A step's number of tasks, from the batch's numbers of tokens and outputs."""
+
+
+class Plan:
+    def __init__(
+        self, program: Program, matrices: dict[Tensor, Matrix], layout: StateLayout, isa: Isa, max_tokens: int
+    ) -> None:
+        self.matrices, self.layout, self.isa, self.max_tokens = matrices, layout, isa, max_tokens
+        self._numbers, self._held = program.plan_buffers(), list[Any]()
+        self._shared: dict[Hashable, np.ndarray] = {}
+        self.steps: list[Step] = []
+        self.scratch = linear.scratch_size(max_tokens)  # bytes for each thread
+        # What the backend fills in for each batch. `extents` is the one group of a dense layer, for all the tokens
+        # and for the selected ones.
+        self.indices = {name: integers(max_tokens) for name in ("token", "position", "output")}
+        self.extents = integers(2, 3)
+        self.angles: dict[Rope, np.ndarray] = {}
+        self.counts: dict[Hashable, Count | Tables] = {}
+
+    def reserve_scratch(self, size: int) -> None:
+        self.scratch = max(self.scratch, size)
+
+    def memory(self, name: Hashable, size: int) -> np.ndarray:
+        """Bytes that all the steps which ask for this name and size share."""
+        if (name, size) not in self._shared:
+            self._shared[name, size] = system.allocate(size)
+        return self._shared[name, size]
+
+    def rows(self, name: Hashable, count: int, width: int) -> np.ndarray:
+        self.reserve_scratch(2 * row_stride(width))
+        return self.memory(name, (count + 1) * row_stride(width)).view(np.float32).reshape(count + 1, -1)
+
+    def buffer(self, value: Activations) -> np.ndarray:
+        """float32 [max tokens, padded width]"""
+        return self.rows(self._numbers[value], self.max_tokens, value.width)
+
+    def vectors(self, values: np.ndarray | None, length: int) -> np.ndarray:
+        """float32 [vectors, padded length]. None gives one of zeros."""
+        if values is None:
+            return self.memory("zeros", row_stride(length)).view(np.float32)[None]
+        count = values.size // length
+        padded = system.allocate(count * row_stride(length)).view(np.float32).reshape(count, -1)
+        padded[:, :length] = values.reshape(-1, length)
+        self._held.append(padded)
+        return padded
+
+    def operands(self, operands: tuple[Operand, ...]) -> np.ndarray:
+        """int64 [operand](address, bytes from one row to the next). A vector that all rows share has a stride of 0."""
+        table = [
+            (self.buffer(each).ctypes.data, row_stride(each.width))
+            if isinstance(each, Activations)
+            else (self.vectors(each, each.size).ctypes.data, 0)
+            for each in operands
+        ]
+        return np.array(table, np.int64)
+
+    def count(self, key: Hashable, count: Count | Tables) -> int:
+        """The number by which steps refer to a count. The first that is given for a key is kept."""
+        self.counts.setdefault(key, count)
+        return list(self.counts).index(key)
+
+    def per_row(self, value: Activations, times: int = 1, at_most: int = 1 << 30) -> int:
+        """Counts `times` tasks for each row of `value`."""
+        selected = value.selected
+        return self.count((selected, times, at_most), lambda *sizes: min(sizes[selected] * times, at_most))
+
+    def tables(self, kind: Callable[..., Tables], *settings: Hashable) -> tuple[Any, int]:
+        """The tables of this kind and settings, and the number of their count."""
+        key = (kind, *settings)
+        number = self.count(key, self.counts.get(key) or kind(self.max_tokens, *settings))
+        return self.counts[key], number
+
+    def step(
+        self, label: str, kernel: Compiled, count: int, factor: int = 1, waits: bool = True, /, **arguments: Any
+    ) -> None:
+        arguments = {name: self.buffer(a) if isinstance(a, Activations) else a for name, a in arguments.items()}
+        self._held.append(arguments)
+        self.steps.append(Step(label, kernel, kernel.table(**arguments), count, factor, waits))

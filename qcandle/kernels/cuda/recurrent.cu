@@ -1,0 +1,115 @@
+// Causal convolution with SIZE taps, and linear attention with keys of SIZE. The layouts are those of cpu/recurrent.py.
+//
+// The grid's y is the tokens. The blocks of a span's first token scan the whole span with the state in registers, and
+// the others leave at once. A state is stored only where the next token would not write over it.
+
+struct Scan {
+    const Int* entry;
+    Int stride, layer;
+    int row, stop;
+
+    INLINE Scan(const Int* table, Int stride, Int layer)
+        : entry(table + blockIdx.y * stride), stride(stride), layer(layer), row(blockIdx.y) {
+        stop = entry[POSITION] == entry[SPAN_START] ? row + entry[SPAN_END] - entry[SPAN_START] : row;
+    }
+    INLINE bool going() const { return row < stop; }
+    INLINE void next() { row++, entry += stride; }
+    INLINE const float* source() const { return entry[SOURCE] ? (const float*)(entry[SOURCE] + layer) : nullptr; }
+    INLINE float* target() const {
+        return row + 1 == stop || entry[stride + TARGET] != entry[TARGET] ? (float*)(entry[TARGET] + layer) : nullptr;
+    }
+};
+
+struct convolution_arguments {
+    const Int* table;
+    const float* x;
+    const float* weight;
+    float* out;
+    Int table_stride;
+    Int layer;
+    Int channels;
+};
+
+// The grid is (runs of 256 channels, tokens).
+KERNEL(convolution, 256) {
+    Scan scan(a.table, a.table_stride, a.layer);
+    await_inputs();
+    const int channel = blockIdx.x * blockDim.x + threadIdx.x, stride = (a.channels + 31) / 32 * 32;
+    if (channel >= a.channels || !scan.going()) return;
+    float inputs[SIZE];
+    for (int tap = 1; tap < SIZE; tap++) inputs[tap] = scan.source() ? scan.source()[(tap - 1) * stride + channel] : 0.f;
+    for (; scan.going(); scan.next()) {
+        const Int place = (Int)scan.row * padded(a.channels) + channel;
+        float total = 0;
+        for (int tap = 0; tap < SIZE; tap++) {
+            inputs[tap] = tap + 1 < SIZE ? inputs[tap + 1] : a.x[place];
+            total += inputs[tap] * a.weight[tap * stride + channel];
+        }
+        a.out[place] = total;
+        if (float* target = scan.target())
+            for (int tap = 1; tap < SIZE; tap++) target[(tap - 1) * stride + channel] = inputs[tap];
+    }
+}
+
+struct linear_attention_arguments {
+    const Int* table;
+    const float* q;
+    const float* k;
+    const float* v;
+    const float* decay;
+    const float* beta;
+    float* out;
+    Int table_stride;
+    Int layer;
+    Int heads;
+    Int key_heads;
+    Int value_size;
+    Int tiled;
+};
+
+constexpr int WARPS = 8, ROWS = (SIZE + WARPS - 1) / WARPS;
+
+// The sum of one value from each warp, for each lane.
+INLINE float column_sum(float x) {
+    __shared__ float parts[WARPS][32];
+    __syncthreads();
+    parts[threadIdx.x / 32][threadIdx.x % 32] = x;
+    __syncthreads();
+    float total = 0;
+    for (int warp = 0; warp < WARPS; warp++) total += parts[warp][threadIdx.x % 32];
+    return total;
+}
+
+// The grid is (stripes of all the heads, tokens). A lane has a column of the stripe, and a warp some of its rows.
+KERNEL(linear_attention, 32 * WARPS) {
+    Scan scan(a.table, a.table_stride, a.layer);
+    await_inputs();
+    if (!scan.going()) return;
+    const int stripes = gridDim.x / a.heads, head = blockIdx.x / stripes, lane = threadIdx.x % 32;
+    const int column = blockIdx.x % stripes * 32 + lane, first = threadIdx.x / 32 * ROWS, rows = min(ROWS, SIZE - first);
+    const int key_head = a.tiled ? head % a.key_heads : head / (a.heads / a.key_heads);
+    const Int own = ((Int)blockIdx.x * SIZE + first) * 32 + lane;
+    float state[ROWS];
+    for (int i = 0; i < ROWS; i++) state[i] = i < rows && scan.source() ? scan.source()[own + 32 * i] : 0.f;
+    for (; scan.going(); scan.next()) {
+        const Int keys = (Int)scan.row * padded(a.key_heads * SIZE) + key_head * SIZE + first;
+        const Int place = (Int)scan.row * padded(a.heads * a.value_size) + head * a.value_size + column;
+        const Int gate = (Int)scan.row * padded(a.heads) + head;
+        float k[ROWS], value = column < a.value_size ? a.v[place] : 0.f, recalled = 0, result = 0;
+        for (int i = 0; i < ROWS; i++) {
+            k[i] = i < rows ? a.k[keys + i] : 0.f;
+            state[i] *= a.decay[gate];
+            recalled += k[i] * state[i];
+        }
+        if (a.beta) value = (value - column_sum(recalled)) * a.beta[gate];
+        float* target = scan.target();
+        for (int i = 0; i < ROWS; i++)
+            if (i < rows) {
+                state[i] += k[i] * value;
+                result += a.q[keys + i] * state[i];
+                if (target) target[own + 32 * i] = state[i];
+            }
+        result = column_sum(result);
+        if (threadIdx.x < 32 && column < a.value_size) a.out[place] = result;
+    }
+}

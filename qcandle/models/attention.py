@@ -1,0 +1,75 @@
+"""Multi-head attention as the families share it: its settings, its weights and its ops."""
+
+from typing import Literal
+
+from qcandle.models import transforms
+from qcandle.models.architecture import Architecture, Bias, Weight, Weights
+from qcandle.models.config_reader import MOST
+from qcandle.models.rope import Rotary
+from qcandle.models.transforms import Transform
+from qcandle.program.functions import sigmoid
+from qcandle.program.graph import Graph
+from qcandle.program.node import Node
+from qcandle.program.state import KVCache
+
+Pairing = Literal["interleaved", "halves"] | None
+"""Which values of a head RoPE turns together in a GGUF file, if there is RoPE."""
+
+
+class Attention:
+    """If it is `gated`, each head's queries are followed by as many values that gate its output."""
+
+    def __init__(self, model: Architecture, pairing: Pairing, *, causal: bool = True, gated: bool = False) -> None:
+        settings, self._width, self._eps, self._causal, self._gated = (
+            model.settings,
+            model.width,
+            model.eps,
+            causal,
+            gated,
+        )
+        self.heads = settings.integer("attention.head_count")
+        self.kv_heads = settings.integer("attention.head_count_kv", self.heads)
+        if self.heads % self.kv_heads:
+            raise settings.error(f"{self.heads} attention heads cannot share {self.kv_heads} key and value heads")
+        self.head_size = settings.integer("attention.key_length", model.width // self.heads, high=MOST)
+        settings.choice("attention.value_length", [self.head_size])
+        settings.choice("attention.causal", [causal])
+        self.q_width, self.kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
+        self.scale, self.cap = settings.positive("attention.scale") or None, settings.positive("attn_logit_softcapping")
+        window = settings.integer("attention.sliding_window", 0, low=0, high=2**64) if causal else 0
+        sliding = settings.layer_flags("attention.sliding_window_pattern", model.stored_layers)
+        self.windows = [window if window and slides else None for slides in sliding]
+        self.rotary = pairing and Rotary(model, self.head_size, pairing == "interleaved")
+
+    def weights(self, bias: Bias = "optional") -> list[Weight]:
+        """A checkpoint holds the two values of each rotated pair half a head apart."""
+        interleaved = self.rotary and self.rotary.interleaved
+        order = transforms.interleave(self.head_size, self.rotary.size) if self.rotary and interleaved else None
+        return [
+            Weight("attn_q", "self_attn.q_proj", (self.q_width * (1 + self._gated), self._width), order, bias),
+            Weight("attn_k", "self_attn.k_proj", (self.kv_width, self._width), order, bias),
+            Weight("attn_v", "self_attn.v_proj", (self.kv_width, self._width), None, bias),
+            Weight("attn_output", "self_attn.o_proj", (self._width, self.q_width), bias="optional"),
+        ]
+
+    def fused_qkv(self, source: str, transform: Transform | None = None, bias: Bias = None) -> Weight:
+        parts = {"attn_q": self.q_width, "attn_k": self.kv_width, "attn_v": self.kv_width}
+        return Weight("attn_qkv", source, (sum(parts.values()), self._width), transform, bias, parts=parts)
+
+    def head_norms(self, transform: Transform | None = None) -> list[Weight]:
+        return [
+            Weight("attn_q_norm", "self_attn.q_norm", (self.head_size,), transform),
+            Weight("attn_k_norm", "self_attn.k_norm", (self.head_size,), transform),
+        ]
+
+    def __call__(self, g: Graph, block: Weights, x: Node) -> Node:
+        q, k, v = g.linears(x, block.attn_q, block.attn_k, block.attn_v)
+        q, *gate = g.split(q, self.head_size, self.head_size) if self._gated else [q]
+        if hasattr(block, "attn_q_norm"):
+            q, k = g.rms_norm(q, block.attn_q_norm, self._eps), g.rms_norm(k, block.attn_k_norm, self._eps)
+        window = self.windows[block.layer]
+        rope = self.rotary.for_layer(block, local=bool(window)) if self.rotary else None
+        window = window if window and window < block.model.context else None
+        cache = KVCache(self.kv_heads, self.head_size, self.head_size, window)
+        mixed = g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal)
+        return g.linear(mixed * sigmoid(*gate) if gate else mixed, block.attn_output)

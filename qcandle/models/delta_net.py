@@ -1,0 +1,75 @@
+"""Gated DeltaNet (Yang et al., 2024), the recurrent layer of Qwen3.5: its settings, its weights and its ops."""
+
+from typing import Any
+
+import numpy as np
+
+from qcandle.models import transforms
+from qcandle.models.architecture import Architecture, Weight, Weights
+from qcandle.models.config_reader import MOST, ConfigReader
+from qcandle.program.functions import exp, sigmoid, silu, softplus
+from qcandle.program.graph import Graph
+from qcandle.program.node import Node
+
+_L2_EPS = 1e-6
+
+
+def from_config(config: ConfigReader) -> dict[str, Any]:
+    """GGUF borrows Mamba's keys."""
+    heads = config.integer("linear_num_value_heads", 32, high=MOST)
+    return {
+        "ssm.conv_kernel": config.integer("linear_conv_kernel_dim", 4),
+        "ssm.state_size": config.integer("linear_key_head_dim", 128),
+        "ssm.group_count": config.integer("linear_num_key_heads", 16),
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * config.integer("linear_value_head_dim", 128, high=MOST),
+    }
+
+
+class DeltaNet:
+    def __init__(self, model: Architecture) -> None:
+        settings, self._width, self._eps = model.settings, model.width, model.eps
+        self.taps = settings.integer("ssm.conv_kernel", low=2, high=32)
+        self.heads, self.key_heads = (
+            settings.integer(f"ssm.{key}", high=MOST) for key in ("time_step_rank", "group_count")
+        )
+        self.key_size, self.value_width = (
+            settings.integer("ssm.state_size", high=MOST),
+            settings.integer("ssm.inner_size"),
+        )
+        self.key_width, self.value_size = self.key_heads * self.key_size, self.value_width // self.heads
+        if self.heads % self.key_heads or self.value_width % self.heads:
+            raise settings.error(
+                f"{self.heads} recurrent heads cannot share {self.key_heads} key heads and {self.value_width} values"
+            )
+
+    def weights(self) -> list[Weight]:
+        """A checkpoint groups the value heads by their key head. In GGUF, head `h` has key head `h % key_heads`."""
+        heads, values, channels = self.heads, self.value_width, 2 * self.key_width + self.value_width
+        order = np.arange(heads).reshape(self.key_heads, -1).T.ravel()
+        by_head, by_value = transforms.reorder(order, 1), transforms.reorder(order, self.value_size)
+        by_channel = transforms.reorder(order, self.value_size, first=2 * self.key_width)
+        negated_exp = transforms.of_values(lambda logs: -np.exp(logs[order]))
+        out_order = transforms.reorder_columns(order, self.value_size)
+        return [
+            Weight("attn_qkv", "linear_attn.in_proj_qkv", (channels, self._width), by_channel),
+            Weight("attn_gate", "linear_attn.in_proj_z", (values, self._width), by_value),
+            Weight("ssm_beta", "linear_attn.in_proj_b", (heads, self._width), by_head),
+            Weight("ssm_alpha", "linear_attn.in_proj_a", (heads, self._width), by_head),
+            Weight(
+                "ssm_conv1d", "linear_attn.conv1d", (channels, self.taps), by_channel,
+                source_shape=(channels, 1, self.taps), array=True,
+            ),
+            Weight("ssm_dt.bias", "linear_attn.dt_bias", (heads,), by_head, exact=True),
+            Weight("ssm_a", "linear_attn.A_log", (heads,), negated_exp, exact=True),
+            Weight("ssm_norm", "linear_attn.norm", (self.value_size,)),
+            Weight("ssm_out", "linear_attn.out_proj", (self._width, values), out_order),
+        ]  # fmt: skip
+
+    def __call__(self, g: Graph, block: Weights, x: Node) -> Node:
+        qkv, gate, beta, alpha = g.linears(x, block.attn_qkv, block.attn_gate, block.ssm_beta, block.ssm_alpha)
+        q, k, v = g.split(silu(g.convolution(qkv, block.ssm_conv1d)), self.key_width, self.key_width, self.value_width)
+        q, k = g.l2_norm(q, self.key_size, _L2_EPS, self.key_size**-0.5), g.l2_norm(k, self.key_size, _L2_EPS)
+        decay = exp(softplus(alpha + block.ssm_dt_bias) * block.ssm_a)
+        mixed = g.linear_attention(q, k, v, decay, self.key_size, beta=sigmoid(beta), tiled=True)
+        return g.linear(g.rms_norm(mixed, block.ssm_norm, self._eps) * silu(gate), block.ssm_out)

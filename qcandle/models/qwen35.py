@@ -1,0 +1,66 @@
+"""Qwen3.5, 3.6 and 3.8: three Gated DeltaNet layers to each layer of gated attention.
+
+Their multimodal RoPE turns each pair by one of three coordinates. In text all three are the position, so it is plain.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from qcandle.models import configs, delta_net
+from qcandle.models.architecture import Weight, Weights
+from qcandle.models.attention import Attention
+from qcandle.models.config_reader import ConfigReader, periodic
+from qcandle.models.llama import Llama
+from qcandle.models.transforms import plus_one
+from qcandle.program.graph import Graph
+from qcandle.program.node import Node
+
+_CONFIG = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
+_RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+
+
+class Qwen35(Llama):
+    name = "qwen35"
+    model_types = {"qwen3_5": _CONFIG, "qwen3_5_text": _CONFIG}
+    defaults = {_INTERVAL: 4}
+    pairing, norm_transform, ignored = "halves", plus_one, r"(visual|mtp)\..*"
+
+    def __init__(self, settings: ConfigReader) -> None:
+        super().__init__(settings)
+        self.attention, self.delta_net = Attention(self, "halves", gated=True), delta_net.DeltaNet(self)
+        self.recurrent = settings.layer_flags(_RECURRENT if _RECURRENT in settings else _INTERVAL, self.stored_layers)
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        layers, interval = configs.layer_count(config), config.integer(_INTERVAL, 4)
+        recurrent = periodic(interval, layers)
+        if "layer_types" in config:
+            kinds = config.choices("layer_types", layers, ["linear_attention", "full_attention"])
+            recurrent = [kind == "linear_attention" for kind in kinds]
+        rope = config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
+        sections = rope.integers("mrope_section", 3) if "mrope_section" in rope else [11, 11, 10]
+        return {
+            **configs.swiglu_decoder(config),
+            **delta_net.from_config(config),
+            "rope.dimension_sections": np.array([*sections, 0], np.int32),
+            _INTERVAL: interval,
+            _RECURRENT: np.array(recurrent),
+        }
+
+    def layer_weights(self, layer: int) -> list[Weight]:
+        attention = [*self.attention.weights(), *self.attention.head_norms(plus_one)]
+        return [
+            self.norm("attn_norm", "input_layernorm"),
+            *(self.delta_net.weights() if self.recurrent[layer] else attention),
+            self.norm("post_attention_norm", "post_attention_layernorm"),
+            *self.feed_forward.weights(),
+        ]
+
+    def hidden(self, g: Graph, w: Weights) -> Node:
+        x = g.embed(w.token_embd.weight)
+        for block in g.layers(w.blocks):
+            mixer = self.delta_net if self.recurrent[block.layer] else self.attention
+            x = x + mixer(g, block, g.rms_norm(x, block.attn_norm, self.eps))
+            x = x + self.feed_forward(g, block, g.rms_norm(x, block.post_attention_norm, self.eps))
+        return g.rms_norm(x, w.output_norm, self.eps)

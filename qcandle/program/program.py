@@ -1,0 +1,103 @@
+"""A flat list of ops, with its named inputs and outputs and the state that it keeps."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from qcandle.program.ops import Activations, Attention, Embed, Experts, Op
+from qcandle.program.state import State, StateLayout
+from qcandle.quant.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Every step also supplies each row's token and position."""
+
+    ops: tuple[Op, ...]
+    outputs: Mapping[str, Activations]  # such as "logits". The first is the main one
+    inputs: Mapping[str, Activations] = field(default_factory=dict)
+
+    @staticmethod
+    def of(*ops: Op) -> "Program":
+        """Some ops on their own. What they read from elsewhere and what the last one makes are named by number."""
+        made = {value for op in ops for value in op.outs}
+        inputs = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)
+        return Program(ops, _numbered(list(ops[-1].outs)), _numbered(list(inputs)))
+
+    @property
+    def result(self) -> Activations:
+        return next(iter(self.outputs.values()))
+
+    @property
+    def layers(self) -> int:
+        return 1 + max((op.layer for op in self.ops if op.states), default=-1)
+
+    @property
+    def causal(self) -> bool:
+        """Whether a sequence may be fed in pieces."""
+        return all(op.causal for op in self.ops if isinstance(op, Attention))
+
+    @property
+    def states(self) -> list[State]:
+        return list(dict.fromkeys(state for op in self.ops for state in op.states))
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """Each once, so a tied embedding counts once."""
+        return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.running_bytes for matrix in self.matrices)
+
+    def weight_bytes_per_token(self) -> int:
+        """What a decode step reads of the weights."""
+        return round(sum(share_read(op) * matrix.running_bytes for op in self.ops for matrix in op.matrices))
+
+    def state_bytes_per_token(self, layout: StateLayout, depth: float) -> int:
+        return round(sum(layout.read_bytes(state, depth) for op in self.ops for state in op.states))
+
+    def live_values(self) -> Iterator[tuple[Op, list[Activations]]]:
+        """Each op, with the values that are still needed once it has run."""
+        last_use: dict[Activations, Op | None] = {value: op for op in self.ops for value in op.inputs}
+        last_use |= dict.fromkeys(self.outputs.values())
+        live = list(self.inputs.values())
+        for op in self.ops:
+            live = [value for value in (*live, *op.outs) if last_use.get(value, op) is not op]
+            yield op, live
+
+    def plan_buffers(self) -> dict[Activations, int]:
+        """A buffer number for each value. Values share one only if they have one width and are never live together."""
+        plan = {value: number for number, value in enumerate(self.inputs.values())}
+        widths, busy = [value.width for value in plan], set(plan.values())
+        for op, live in self.live_values():
+            for value in op.outs:
+                free = (number for number, width in enumerate(widths) if width == value.width and number not in busy)
+                plan[value] = next(free, len(widths))
+                if plan[value] == len(widths):
+                    widths.append(value.width)
+                busy.add(plan[value])
+            busy = {plan[value] for value in live}
+        return plan
+
+    def split_points(self) -> list[int]:
+        """The layers, but the first, before which it can be split: those that share no state with earlier ones."""
+        first: dict[State, int] = {}
+        spans = [(first.setdefault(state, op.layer), op.layer) for op in self.ops for state in op.states]
+        return [layer for layer in range(1, self.layers) if not any(start < layer <= stop for start, stop in spans)]
+
+    def split(self, layers: int) -> tuple["Program", "Program"]:
+        """The first `layers` layers, and the rest. The outputs of the one are the inputs of the other."""
+        cut = next(index for index, op in enumerate(self.ops) if op.layer >= layers)
+        passed = _numbered(list(self.live_values())[cut - 1][1])
+        return Program(self.ops[:cut], passed, self.inputs), Program(self.ops[cut:], self.outputs, passed)
+
+
+def share_read(op: Op) -> float:
+    """The share of an op's matrices that one token uses."""
+    if isinstance(op, Experts):
+        return op.used / op.experts
+    return 0 if isinstance(op, Embed) else 1
+
+
+def _numbered(values: list[Activations]) -> dict[str, Activations]:
+    return {str(number): value for number, value in enumerate(values)}

@@ -1,0 +1,95 @@
+"""What ops remember about a sequence, and how much memory that takes. Nothing else computes a state's size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+PAGE = 64
+"""Positions in one page of the KV cache."""
+
+ROLLBACK = PAGE
+"""Sliding-window layers keep this many positions beyond their window, so a short rollback costs nothing."""
+
+STRIPE = 32
+"""Kernels take the rows of a recurrent state this many values at a time, so the rows are padded."""
+
+KVType = Literal["f16", "q8_0"]
+KV_TYPES: tuple[KVType, ...] = ("f16", "q8_0")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The states that are stored together in one block: those of all the layers of one kind."""
+
+    paged: bool  # a block for every `PAGE` positions; otherwise a block is the whole state after some token
+    window: int | None = None  # pages that fall out of it are freed
+
+
+RECURRENT = Group(paged=False)
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """Paged state: a key and a value for each position and head. Several layers may read one."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    window: int | None = None  # a token sees this many positions, its own included
+
+    @property
+    def group(self) -> Group:
+        return Group(paged=True, window=self.window)
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """A fixed number of float32 values for each sequence, which start as zeros. It cannot be cut back."""
+
+    values: int
+    group = RECURRENT
+
+
+State = KVCache | RecurrentState
+
+
+def whole_stripes(values: int) -> int:
+    return -(-values // STRIPE) * STRIPE
+
+
+def head_page_bytes(size: int, kv_type: KVType, padding: int) -> int:
+    """One head's keys, or values, in one page. q8_0 has a float16 scale for every 32 values."""
+    padded = -(-size // padding) * padding
+    return PAGE * (2 * padded if kv_type == "f16" else padded + 2 * -(-size // 32))
+
+
+class StateLayout:
+    """Where each state lies in the blocks of its group. A backend pads each head to a multiple of `padding`."""
+
+    def __init__(self, states: Iterable[State], kv_type: KVType = "f16", padding: int = 16) -> None:
+        self.kv_type = kv_type
+        self.offsets: dict[State, int] = {}
+        self.sizes: dict[State, int] = {}
+        self.block_bytes: dict[Group, int] = {}
+        for state in states:
+            if isinstance(state, KVCache):
+                sizes = (head_page_bytes(size, kv_type, padding) for size in (state.key_size, state.value_size))
+                self.sizes[state] = state.heads * sum(sizes)
+            else:
+                self.sizes[state] = -(-4 * state.values // 64) * 64
+            self.offsets[state] = self.block_bytes.get(state.group, 0)
+            self.block_bytes[state.group] = self.offsets[state] + self.sizes[state]
+
+    def sequence_bytes(self, length: int, step: int = 0) -> int:
+        """The most that a sequence of `length` tokens holds, if it is fed up to `step` at a time."""
+        total = 0
+        for group, size in self.block_bytes.items():
+            held = min(length, group.window + ROLLBACK + PAGE + step) if group.window else length
+            total += size * (-(-held // PAGE) if group.paged else 1)
+        return total
+
+    def read_bytes(self, state: State, depth: float) -> float:
+        """What a token reads of one state, with `depth` tokens before it."""
+        if isinstance(state, RecurrentState):
+            return self.sizes[state]
+        return min(depth, state.window or depth) * self.sizes[state] / PAGE

@@ -1,0 +1,193 @@
+"""Continuous batching: each step decodes every running request, and the prompts share a chunk of prefill.
+
+The scheduler has no thread. Whoever waits for a request runs the steps, and those advance everybody's requests.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from qcandle.base import system
+from qcandle.base.errors import NonFiniteError, OutOfMemoryError, QcandleError
+from qcandle.program.state import PAGE
+from qcandle.runtime.engine import Engine, Feed
+from qcandle.runtime.request import Request
+from qcandle.runtime.sequence import common_length, thinned
+
+SHARED_CHUNK = 64
+"""Prompt tokens in a CPU step that others are waiting on."""
+
+CHECKPOINT_INTERVAL = 1024
+"""Recurrent state is also kept after every this many tokens."""
+
+
+class Speculation(Protocol):
+    def prefill(self, tokens: list[int], stop: int) -> None: ...
+
+    def draft(self, request: Any) -> list[int]: ...
+
+    def observe(self, checked: int, produced: list[int]) -> None: ...
+
+
+class Scheduler:
+    """Thread-safe."""
+
+    def __init__(self, engine: Engine, slots: int, speculator: Speculation | None = None) -> None:
+        self.slots, self._engine, self._speculator = slots, engine, speculator
+        self.waiting: deque[Request] = deque()  # anybody appends; only the thread that steps removes
+        self.running: list[Request] = []  # the oldest first
+        self._usable_slots = slots  # fewer from when memory runs short until a request ends
+        self._followers: dict[Request, tuple[Request, int]] = {}  # each waits until another has read a shared prefix
+        self._swept = 0  # the queue's length when it was last swept
+        self._lock = threading.RLock()
+        system.renew_lock_after_fork(self, threading.RLock)
+
+    def submit(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            try:
+                if self._lock.acquire(timeout=0.01) and not ready():  # meanwhile another thread may do the work
+                    self._step()
+            finally:
+                with contextlib.suppress(RuntimeError):  # not ours; asking the lock leaves Ctrl-C no gap
+                    self._lock.release()
+
+    def _step(self) -> None:
+        self._retire()
+        for request in self.running:  # drops rejected draft tokens, and what an interrupted step left
+            request.sequence.truncate(len(request.tokens) - 1)
+        self._admit()
+        active = [each for each in self.running if not (each.paused or each.done or each in self._followers)]
+        feeds = {request: self._feed(request, count) for request, count in self._shares(active).items() if count}
+        if self._speculator and len(feeds) == 1:  # a batch already uses the arithmetic that a draft would
+            self._speculate(self._speculator, *feeds.popitem())
+        else:
+            self._run(feeds)
+        self._retire()
+
+    def _shares(self, active: list[Request]) -> dict[Request, int]:
+        """Tokens for each. The oldest prompt is sure of half the chunk; the rest goes to the shortest first."""
+        shares = {request: 1 for request in active if request.unread == 1}
+        if readers := [request for request in active if request.unread > 1]:
+            crowded = shares and self._engine.backend.device == "cpu"
+            room = SHARED_CHUNK if crowded else max(self._engine.backend.max_tokens - len(shares), SHARED_CHUNK)
+            shares[readers[0]] = min(readers[0].unread, room // 2)
+            room -= shares[readers[0]]
+            for request in sorted(readers, key=lambda request: request.unread):
+                count = min(request.unread - shares.get(request, 0), room)
+                shares[request], room = shares.get(request, 0) + count, room - count
+        return shares
+
+    def _feed(self, request: Request, count: int) -> Feed:
+        start = len(request.sequence.tokens)
+        feed = Feed(request.sequence, request.tokens[start : start + count], int(count == request.unread))
+        if self._engine.store.most_checkpoints and not request.frugal:
+            feed.checkpoints = request.checkpoints | {-(-(start + 1) // CHECKPOINT_INTERVAL) * CHECKPOINT_INTERVAL}
+        return feed
+
+    def _speculate(self, speculator: Speculation, request: Request, feed: Feed) -> None:
+        length = len(request.tokens)
+        if request.unread > 1 or length == request.prompt_length or request.frugal:
+            speculator.prefill(request.tokens, len(request.sequence.tokens) + len(feed.tokens))
+            self._run({request: feed})
+            return
+        draft = speculator.draft(request)
+        self._run({request: replace(feed, tokens=feed.tokens + draft, outputs=1 + len(draft), rollback=len(draft))})
+        speculator.observe(len(draft), request.tokens[length:])
+
+    def _run(self, feeds: dict[Request, Feed]) -> None:
+        try:
+            results = self._engine.step(list(feeds.values()))
+        except OutOfMemoryError as error:
+            self._make_room(error, list(feeds))
+            return
+        except Exception as error:
+            for request in feeds:
+                if not (isinstance(error, NonFiniteError) and request.sequence.tokens):
+                    request.fail(error)
+            return
+        for (request, feed), rows in zip(feeds.items(), results, strict=True):
+            try:
+                request.advance(rows, feed.tokens[len(feed.tokens) - len(rows) + 1 :])
+            except Exception as error:
+                request.fail(error)
+            except BaseException:
+                request.fail(QcandleError("Generation was interrupted. Ask again."))
+                raise
+
+    def _make_room(self, error: OutOfMemoryError, stepping: list[Request]) -> None:
+        """The store has evicted every cached prefix. Takes the next least costly measure, and the step is tried again.
+
+        Checkpoints go first, then the state of paused requests, then that of the youngest, which waits and is
+        recomputed. A request fails only when it does not fit alone.
+        """
+        holders = [request for request in self.running if request.sequence.tokens or request in stepping]
+        if not all(request.frugal for request in holders):
+            for request in holders:
+                request.frugal = True
+                request.sequence.drop_checkpoints()
+        elif paused := [request for request in holders if request not in stepping and request.paused]:
+            paused[0].release()
+        elif len(holders) > 1:
+            holders[-1].release()
+            self.running = [request for request in self.running if request is not holders[-1]]
+            self.waiting.appendleft(holders[-1])
+            self._usable_slots = len(holders) - 1
+        else:
+            holders[0].release()
+            holders[0].fail(error.with_traceback(None))
+
+    def _admit(self) -> None:
+        for request, (leader, length) in list(self._followers.items()):
+            if len(leader.sequence.tokens) >= length or leader not in self.running:
+                del self._followers[request]
+                self._start(request)
+        while self.waiting and sum(not request.paused for request in self.running) < self._usable_slots:
+            request = self.waiting[0]
+            if not request.done and request not in self.running:
+                self.running = [*self.running, request]
+                self._start(request)
+            self.waiting.popleft()
+
+    def _start(self, request: Request) -> None:
+        """Gives it the longest prefix that has been read, or has it wait for a longer one that is being read."""
+        store, prompt = self._engine.store, request.tokens[:-1]
+        with self._engine.lock:
+            try:
+                store.check_fits(len(request.tokens))
+            except OutOfMemoryError as error:
+                request.fail(error)
+                return
+            sequence, seen = store.prefixes.start(prompt, (other.sequence for other in self.running))
+        for other in self.running:
+            if other is not request and other.unread > 1 and not (other in self._followers or other.paused):
+                shared = common_length(other.tokens, prompt)
+                if shared > len(other.sequence.tokens) and shared >= len(sequence.tokens) + PAGE:
+                    other.checkpoints.add(shared)
+                    self._followers[request] = other, shared
+                    return
+        if seen >= len(sequence.tokens) + PAGE:  # two prompts part here, so more may
+            request.checkpoints.add(seen)
+        ahead = sorted(length for length in request.checkpoints if length > len(sequence.tokens))[-256:]
+        request.checkpoints = set(thinned(ahead, len(request.tokens), store.most_checkpoints))
+        request.start(sequence)
+
+    def _retire(self) -> None:
+        for request in [request for request in self.running if request.done]:
+            self.running = [other for other in self.running if other is not request]
+            self._followers.pop(request, None)
+            self._usable_slots = self.slots
+            with self._engine.lock:
+                self._engine.store.keep(request.release(), self.slots)
+            if not (self.running or self.waiting):
+                self._engine.trim()
+        if len(self.waiting) >= 2 * self._swept + self.slots:  # requests that left the queue must not pile up in it
+            for request in [request for request in self.waiting.copy() if request.done]:
+                self.waiting.remove(request)
+            self._swept = len(self.waiting)
+        self._swept = min(self._swept, len(self.waiting))
