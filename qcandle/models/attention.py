@@ -1,6 +1,7 @@
 """Multi-head attention as the families share it: its settings, its weights and its ops."""
 
-from typing import Literal
+from itertools import compress
+from typing import Literal, NamedTuple
 
 from qcandle.models import transforms
 from qcandle.models.architecture import Architecture, Bias, Weight, Weights
@@ -16,19 +17,44 @@ Pairing = Literal["interleaved", "halves"] | None
 """Which values of a head RoPE turns together in a GGUF file, if there is RoPE."""
 
 
-class Attention:
-    """If it is `gated`, each head's queries are followed by as many values that gate its output."""
+class Sources(NamedTuple):
+    """What a checkpoint calls the tensors of a layer's attention."""
 
-    def __init__(self, model: Architecture, pairing: Pairing, *, causal: bool = True, gated: bool = False) -> None:
-        settings, self._width, self._eps, self._causal, self._gated = (
-            model.settings,
-            model.width,
-            model.eps,
-            causal,
-            gated,
-        )
-        self.heads = settings.integer("attention.head_count")
-        self.kv_heads = settings.integer("attention.head_count_kv", self.heads)
+    module: str = "self_attn"
+    q: str = "q_proj"
+    k: str = "k_proj"
+    v: str = "v_proj"
+    output: str = "o_proj"
+    q_norm: str = "q_norm"
+    k_norm: str = "k_norm"
+    sinks: str = "sinks"
+
+
+class Attention:
+    """If it is `gated`, each head's queries are followed by as many values that gate its output.
+
+    GGUF may give head counts for each layer. A layer with 0 has no attention, and is False in `present`.
+    """
+
+    def __init__(
+        self,
+        model: Architecture,
+        pairing: Pairing,
+        *,
+        causal: bool = True,
+        gated: bool = False,
+        sources: Sources | None = None,
+    ) -> None:
+        settings, self._width, self._eps = model.settings, model.width, model.eps
+        self._causal, self._gated, self._sources = causal, gated, sources or Sources()
+        heads = settings.layer_integers("attention.head_count", model.stored_layers)
+        key = "attention.head_count_kv"
+        kv_heads = settings.layer_integers(key, model.stored_layers) if key in settings else heads
+        self.present = [all(counts) for counts in zip(heads, kv_heads, strict=True)]
+        shapes = set(compress(zip(heads, kv_heads, strict=True), self.present))
+        if len(shapes) != 1:
+            raise settings.error(f"the layers with attention should have one head count, but have {len(shapes)}")
+        self.heads, self.kv_heads = shapes.pop()
         if self.heads % self.kv_heads:
             raise settings.error(f"{self.heads} attention heads cannot share {self.kv_heads} key and value heads")
         self.head_size = settings.integer("attention.key_length", model.width // self.heads, high=MOST)
@@ -45,11 +71,12 @@ class Attention:
         """A checkpoint holds the two values of each rotated pair half a head apart."""
         interleaved = self.rotary and self.rotary.interleaved
         order = transforms.interleave(self.head_size, self.rotary.size) if self.rotary and interleaved else None
+        module, q, k, v, output, *_ = self._sources
         return [
-            Weight("attn_q", "self_attn.q_proj", (self.q_width * (1 + self._gated), self._width), order, bias),
-            Weight("attn_k", "self_attn.k_proj", (self.kv_width, self._width), order, bias),
-            Weight("attn_v", "self_attn.v_proj", (self.kv_width, self._width), None, bias),
-            Weight("attn_output", "self_attn.o_proj", (self._width, self.q_width), bias="optional"),
+            Weight("attn_q", f"{module}.{q}", (self.q_width * (1 + self._gated), self._width), order, bias),
+            Weight("attn_k", f"{module}.{k}", (self.kv_width, self._width), order, bias),
+            Weight("attn_v", f"{module}.{v}", (self.kv_width, self._width), None, bias),
+            Weight("attn_output", f"{module}.{output}", (self._width, self.q_width), bias="optional"),
         ]
 
     def fused_qkv(self, source: str, transform: Transform | None = None, bias: Bias = None) -> Weight:
@@ -57,10 +84,16 @@ class Attention:
         return Weight("attn_qkv", source, (sum(parts.values()), self._width), transform, bias, parts=parts)
 
     def head_norms(self, transform: Transform | None = None) -> list[Weight]:
+        names = self._sources
         return [
-            Weight("attn_q_norm", "self_attn.q_norm", (self.head_size,), transform),
-            Weight("attn_k_norm", "self_attn.k_norm", (self.head_size,), transform),
+            Weight("attn_q_norm", f"{names.module}.{names.q_norm}", (self.head_size,), transform),
+            Weight("attn_k_norm", f"{names.module}.{names.k_norm}", (self.head_size,), transform),
         ]
+
+    def sinks(self) -> Weight:
+        """A checkpoint's name for them does not end in `.weight`."""
+        source = f"{self._sources.module}.{self._sources.sinks}"
+        return Weight("attn_sinks.weight", source, (self.heads,), exact=True)
 
     def __call__(self, g: Graph, block: Weights, x: Node) -> Node:
         q, k, v = g.linears(x, block.attn_q, block.attn_k, block.attn_v)
@@ -71,5 +104,6 @@ class Attention:
         rope = self.rotary.for_layer(block, local=bool(window)) if self.rotary else None
         window = window if window and window < block.model.context else None
         cache = KVCache(self.kv_heads, self.head_size, self.head_size, window)
-        mixed = g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal)
+        sinks = getattr(block, "attn_sinks_weight", None)
+        mixed = g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks)
         return g.linear(mixed * sigmoid(*gate) if gate else mixed, block.attn_output)

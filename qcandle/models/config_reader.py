@@ -75,6 +75,12 @@ class ConfigReader:
         items = self._list(key, count)
         return [items.integer(index, None, low, high) for index in items.values]
 
+    def layer_integers(self, key: str, layers: int, high: int = LARGEST) -> list[int]:
+        """GGUF gives one for all layers, or one for each, where 0 marks a layer that lacks what is counted."""
+        if isinstance(self.values.get(key), list | np.ndarray):
+            return self.integers(key, layers, high=high)
+        return [self.integer(key, high=high)] * layers
+
     def layer_flags(self, key: str, layers: int) -> list[bool]:
         """GGUF gives a flag for each layer, or a period."""
         if isinstance(self.values.get(key), list | np.ndarray):
