@@ -11,7 +11,17 @@ def test_the_public_surface(tmp_path):
     assert all(callable(getattr(qcandle, name)) for name in qcandle.__all__)
     with qcandle.load(scripted_model(tmp_path / "model.gguf", ["Hi", " there"])) as model:
         public = {name for name in dir(model) if not name.startswith("_")}
-        assert public == {"chat", "close", "context", "embed", "generate", "generate_batch", "logits", "stream", "tokenizer"}
+        assert public == {
+            "chat",
+            "close",
+            "context",
+            "embed",
+            "generate",
+            "generate_batch",
+            "logits",
+            "stream",
+            "tokenizer",
+        }
         assert model.chat(HELLO).text == "".join(model.stream(HELLO)) == "Hi there"
         assert qcandle.load_tokenizer(tmp_path / "model.gguf").encode("é") == model.tokenizer.encode("é") == [195, 169]
 

@@ -112,7 +112,13 @@ def test_a_window_holds_little_and_rolling_back_stays_right(engine, whole):
 
 @pytest.mark.parametrize(
     ("tokens", "message"),
-    [([71], "71 is out of range"), ([-1], "-1 is out of range"), ([1.5], "integers"), (None, "a list of integers"), ([1] * 701, "701 .* 700")],
+    [
+        ([71], "71 is out of range"),
+        ([-1], "-1 is out of range"),
+        ([1.5], "integers"),
+        (None, "a list of integers"),
+        ([1] * 701, "701 .* 700"),
+    ],
 )
 def test_bad_tokens(engine, tokens, message):
     with pytest.raises(QcandleError, match=message):
@@ -150,7 +156,11 @@ def large_activations(through_cache):
             np.random.default_rng(0).normal(0, 1, (71, 64)) * np.where(np.arange(71) == 9, 1e6, 1)[:, None]
         )
     )
-    return g.finish(out=g.linear(g.attention(x, x, x, KVCache(2, 32, 32)) if through_cache else x, Dense(random_tensor(Q8_0, (71, 64)))))
+    return g.finish(
+        out=g.linear(
+            g.attention(x, x, x, KVCache(2, 32, 32)) if through_cache else x, Dense(random_tensor(Q8_0, (71, 64)))
+        )
+    )
 
 
 def test_activations_beyond_float16_are_right_outside_the_cache():

@@ -3,19 +3,14 @@
 A switch takes a checkpoint's folder and pytest's monkeypatch, and gives the converted model without that feature.
 """
 
-from collections.abc import Callable
-import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.models.architecture import Architecture
 from qcandle.program.graph import Graph
-from qcandle.program.node import Node
 from qcandle.quant.tensor import Tensor
-from tests.support import tiny
 
 
 def setting(key, value=None):
@@ -80,7 +75,9 @@ class Variant:
     config: dict
     switches: dict
     unknown_to_llama_cpp: dict = field(default_factory=dict)  # GGUF settings that it ignores, and what it assumes
-    save: Callable | None = None  # (folder) -> the oracle's logits for `tiny.TOKENS`, in place of `tiny.tiny_checkpoint`
+    save: Callable | None = (
+        None  # (folder) -> the oracle's logits for `tiny.TOKENS`, in place of `tiny.tiny_checkpoint`
+    )
 
     def assumed(self, file):
         """Our file as llama.cpp understands it."""
@@ -96,5 +93,3 @@ def with_settings(**changes):
 
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **settings}}
-
-

@@ -1,20 +1,8 @@
 """Qwen3.5, with more value heads than key heads since the converter reorders them."""
 
-import functools
-import re
-from dataclasses import dataclass, field, replace
-
 import numpy as np
 
-from qcandle.converter.checkpoint import from_checkpoint
-from qcandle.models.architecture import Architecture
-from qcandle.program.graph import Graph
-from qcandle.program.node import Node
-from qcandle.quant.tensor import Tensor
-from tests.support import tiny
-
-
-from tests.support.switches import Variant, changed, op, rope, setting, untransformed, with_settings, without
+from tests.support.switches import Variant, changed, op, rope, setting, untransformed, with_settings
 
 _DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
 _QWEN35 = _DELTA_NET | {"linear_num_value_heads": 6, "head_dim": 64, "num_hidden_layers": 4}

@@ -1,20 +1,10 @@
 """The families whose every layer is plain attention and a feed-forward network."""
 
-import functools
-import re
-from dataclasses import dataclass, field, replace
-
 import numpy as np
 
-from qcandle.converter.checkpoint import from_checkpoint
-from qcandle.models.architecture import Architecture
-from qcandle.program.graph import Graph
 from qcandle.program.node import Node
-from qcandle.quant.tensor import Tensor
-from tests.support import tiny
-
-
 from tests.support.switches import Variant, changed, op, rope, setting, untransformed, with_settings, without
+
 
 def _sequential(linear, g, x, layer):
     """Falcon's feed-forward network reads the stream after attention, and no longer the layer's input."""
@@ -26,9 +16,7 @@ def _sequential(linear, g, x, layer):
 
 def _longrope(pairs, **settings):
     short, long = np.linspace(1, 2, pairs).tolist(), np.linspace(1.5, 8, pairs).tolist()
-    return {"original_max_position_embeddings": 32} | rope(
-        "longrope", short_factor=short, long_factor=long, **settings
-    )
+    return {"original_max_position_embeddings": 32} | rope("longrope", short_factor=short, long_factor=long, **settings)
 
 
 WINDOW = "attention.sliding_window"
@@ -170,5 +158,3 @@ VARIANTS = {
         | {"bidirectional": op("attention", with_settings(causal=True))},
     ),
 }
-
-
