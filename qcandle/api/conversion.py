@@ -63,9 +63,12 @@ class Conversion:
         file = open_source(path, tokenizer, **settings)
         architecture = str(file.metadata.get("general.architecture"))
         if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
-            raise QcandleError(  # it may have matrices that must not be quantized
-                f"{file.name} has the architecture {architecture!r:.80}, which is not supported. It can be copied "
-                f"(-q COPY) or dequantized (-q F16). These can be quantized: {', '.join(models.ARCHITECTURES)}."
+            if recipe.calibrates:
+                models.identify(file)  # refuses it, since calibration runs the model
+            log.warning(
+                "qcandle cannot run the architecture %.80r, so the types follow from tensor names and shapes alone, "
+                "as in llama-quantize.",
+                architecture,
             )
         plan = plan_types(file, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
         changes = {(tensor.format, plan[name]) for name, tensor in file.tensors.items()}

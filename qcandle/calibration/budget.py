@@ -21,8 +21,8 @@ def choices(file: ModelFile, fixed: Collection[str]) -> dict[str, list[BlockForm
     formats.sort(key=lambda format: format.bits_per_weight)
     fitting = {
         name: [format for format in formats if tensor.columns % format.block == 0]
-        for name, tensor in file.tensors.items()
-        if quantizable(name, tensor) and name not in fixed
+        for name, tensor in quantizable(file).items()
+        if name not in fixed
     }
     return {name: formats for name, formats in fitting.items() if formats}
 

@@ -58,7 +58,7 @@ class Calibration:
     def _draft(self) -> ModelFile:
         """A plainly quantized copy, which runs fast and takes little memory."""
         spool, tensors = Spool(self._folder), dict(self._file.tensors)
-        matrices = {name: t for name, t in tensors.items() if quantizable(name, t) and t.format.block == 1}
+        matrices = {name: t for name, t in quantizable(self._file).items() if t.format.block == 1}
         with report.progress("Making a temporary copy", sum(t.nbytes for t in matrices.values())) as advance:
             for name, tensor in matrices.items():
                 format = fitting_format(Q4_K if name.startswith("blk.") else Q6_K, tensor.columns)

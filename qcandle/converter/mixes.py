@@ -48,7 +48,8 @@ def nearest(tensors: Iterable[Tensor]) -> str:
 class Place:
     """What the rules know of a matrix and its model."""
 
-    layer: int
+    index: int  # among the `count` matrices of its role; see `_ranks`
+    count: int
     layers: int
     experts: int
     sharing: int  # query heads per KV head
@@ -57,12 +58,12 @@ class Place:
     has_importance: bool
 
     def first(self, fraction: int) -> bool:
-        return self.layer < self.layers // fraction
+        return self.index < self.count // fraction
 
     @property
     def favoured(self) -> bool:
         """The first and last eighth of the layers, and every third one between them."""
-        return self.first(8) or self.layer >= 7 * self.layers // 8 or (self.layer - self.layers // 8) % 3 == 2
+        return self.first(8) or self.index >= 7 * self.count // 8 or (self.index - self.count // 8) % 3 == 2
 
     @property
     def falcon(self) -> bool:
@@ -70,30 +71,31 @@ class Place:
 
     @property
     def is_70b(self) -> bool:
-        return self.layers == 80 and (
-            self.architecture == "qwen2" or (self.architecture == "llama" and self.sharing > 1)
-        )
+        depths = {"qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68} | ({"llama": 80} if self.sharing > 1 else {})
+        return self.layers == depths.get(self.architecture)
 
 
-_VALUES, _DOWN, _OUT = "attn_v|attn_qkv|attn_qkv_gate", "ffn_down.*", "attn_output"
+_VALUES, _DOWN, _OUT = ".*attn_(v|qkv|qkv_gate|kv_b)", ".*ffn_down.*", ".*attn_output"
 
 _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     # Tensors, mixes, the type they get, and when. The first rule that applies decides.
     ("output", "Q8_0|MXFP4_MOE", "Q8_0", None),
     ("output", ".*", "Q8_0", lambda at: at.falcon or at.ragged),
     ("output", ".*", "Q6_K", None),
-    (".*_exps", "MXFP4_MOE", "MXFP4", None),
+    ("attn_q_[ab]|nextn.eh_proj", ".*", "Q8_0", lambda at: at.architecture == "glm5-next"),
+    (".*_(ch)?exps", "MXFP4_MOE", "MXFP4", None),
     (".*", "MXFP4_MOE", "Q8_0", None),
+    ("ffn_latent.*|attn_gate", ".*", "Q8_0", lambda at: at.architecture == "muse-spark"),
 
-    (f"{_VALUES}|attn_k", ".*", "Q8_0", lambda at: at.experts == 8),
+    (f"{_VALUES}|.*attn_k", ".*", "Q8_0", lambda at: at.experts == 8),
     (_VALUES, "Q[45]_K_M", "Q6_K", lambda at: at.favoured),
     (_VALUES, "Q[234]_K.*", "Q5_K", lambda at: at.is_70b),
     (_VALUES, "Q2_K", "Q4_K", lambda at: at.sharing >= 4),
     (_VALUES, "Q2_K", "Q3_K", None),
-    (_VALUES, "Q3_K_M", "Q5_K", lambda at: at.layer < 2),
+    (_VALUES, "Q3_K_M", "Q5_K", lambda at: at.index < 2),
     (_VALUES, "Q3_K_M", "Q4_K", None),
     (_VALUES, "Q3_K_L", "Q5_K", None),
-    (_VALUES, "Q4_K_S", "Q5_K", lambda at: at.layer < 4),
+    (_VALUES, "Q4_K_S", "Q5_K", lambda at: at.index < 4),
     (_VALUES, "IQ4_.*", "Q5_K", lambda at: at.sharing >= 4),
 
     (_DOWN, "Q2_K", "Q3_K", None),
@@ -118,32 +120,44 @@ _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
 _SMALLER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 
 
-def _count(file: ModelFile, key: str) -> int:
-    """Of the first layer, where each has its own; 0 if it is absent."""
+def _count(file: ModelFile, key: str, default: int = 0) -> int:
+    """Of the first layer, where each has its own."""
     value = file.metadata.get(f"{file.metadata.get('general.architecture')}.{key}")
     value = value[0] if isinstance(value, np.ndarray) and value.size else value
-    return int(value) if isinstance(value, int | np.integer) else 0
+    return int(value) if isinstance(value, int | np.integer) else default
 
 
-def preferred_format(file: ModelFile, name: str, mix: str, has_importance: bool) -> Format:
-    """The type that a quantized mix wants for a matrix, whether or not its rows fit."""
+def _layer_and_role(name: str) -> tuple[int, str]:
     match = re.fullmatch(r"(?:blk\.(\d{1,9})\.)?(.*?)(?:\.weight)?", name, re.DOTALL)
     assert match
-    role = "output" if match[2] == "token_embd" and "output.weight" not in file.tensors else match[2]
-    heads = _count(file, "attention.head_count")
-    place = Place(
-        int(match[1] or 0),
-        _count(file, "block_count"),
-        _count(file, "expert_count"),
-        heads // (_count(file, "attention.head_count_kv") or heads or 1),
-        str(file.metadata.get("general.architecture")),
-        file.tensors[name].columns % base_format(mix).block != 0,
-        has_importance,
-    )
-    for roles, mixes, format, applies in _RULES:
-        if re.fullmatch(roles, role) and re.fullmatch(mixes, mix) and (applies is None or applies(place)):
-            return WRITABLE[format]
-    return base_format(mix)
+    return int(match[1] or -1), match[2]
+
+
+def _ranks(file: ModelFile, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """Each matrix's `index` and `count`. In a hybrid, where only some layers have one, these are not layer numbers."""
+    ordered, layers = sorted((*_layer_and_role(name), name) for name in names), _count(file, "block_count")
+    ranks = {name: (layer, layers) for layer, _, name in ordered}
+    values, downs = ([name for _, role, name in ordered if re.fullmatch(roles, role)] for roles in (_VALUES, _DOWN))
+    ranks |= {name: (index, len(values)) for index, name in enumerate(values)}
+    if _count(file, "expert_count") <= 1:
+        ranks |= {name: (index, layers) for index, name in enumerate(downs)}
+    return ranks
+
+
+def preferred_formats(file: ModelFile, names: Iterable[str], mix: str, has_importance: bool) -> dict[str, Format]:
+    """The type that a quantized mix wants for each of a file's quantizable matrices, whether or not its rows fit."""
+    layers, experts, heads = (_count(file, key) for key in ("block_count", "expert_count", "attention.head_count"))
+    kv_heads, base = _count(file, "attention.head_count_kv", heads), base_format(mix)
+    architecture, sharing = str(file.metadata.get("general.architecture")), kv_heads and heads // kv_heads
+    tied = () if "output.weight" in file.tensors else ("token_embd", "per_layer_token_embd")
+    rules, formats = [rule for rule in _RULES if re.fullmatch(rule[1], mix)], dict[str, Format]()
+    for name, rank in _ranks(file, names).items():
+        role, ragged = _layer_and_role(name)[1], file.tensors[name].columns % base.block != 0
+        role = "output" if role in tied else role
+        place = Place(*rank, layers, experts, sharing, architecture, ragged, has_importance)
+        chosen = (format for roles, _, format, when in rules if re.fullmatch(roles, role) and (not when or when(place)))
+        formats[name] = WRITABLE[next(chosen, base.name)]
+    return formats
 
 
 def fitting_format(format: Format, columns: int) -> Format:

@@ -14,12 +14,45 @@ from qcandle.quant.tensor import Tensor
 
 Plan = dict[str, Format]
 
-_KEPT_PRECISE = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|ssm_conv1d")
-"""They are small, and everything depends on them."""
+_FLOAT32 = re.compile(
+    r"_norm\.|ffn_gate_inp|position_embd|token_types|ssm_conv1d|shortconv\.conv\."
+    r"|time_mix_(first|w[12]|decay_w[12]|lerp_fused)\."
+)
+"""Matrices that are always F32. They are small, and everything depends on them."""
+
+_UNQUANTIZED = {
+    ".*": r"time_mix_(w0|[va][012]|g[12])\.|altup|laurel|per_layer_model_proj|attn_rel_b\.|ffn_gate_tid2eid"
+    r"|engram_gate\.|indexer\.[kq]_proj\.|conv2d_spatial\.|conv_dw|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook"
+    r"|mm\.a\.code_embd|sam\.(pos_embd|neck\.|net_)|\.rel_pos|\.patch_(embd|merger)",
+    "limite": r"attn_(ve_)?gate\.|mudd_",
+    "inkling2|inkling2_loop": r"_(conv|clip|res_query)\.|attn_rel_bias\.|\.loop_",
+    "zaya1": r"ffn_router_|cca_conv_grp",
+    "metis16": r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd",
+    "metis16|glm5-next|xing4_0": r"hc_",
+    "kimi-k31|glm5-next": r"indexer\.(attn_q_b|attn_k|proj)",
+    "glm5-next": r"indexer_compressor_(gate|ape)|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.",
+    "vllm-decision2": r"^decision\.",
+}
+"""By architecture, the other matrices that llama-quantize leaves in the type that they have."""
 
 
-def quantizable(name: str, tensor: Tensor) -> bool:
-    return tensor.rows > 1 and name.endswith(".weight") and not _KEPT_PRECISE.search(name)
+def _always_float32(name: str, tensor: Tensor) -> bool:
+    return tensor.rows <= 1 or not name.endswith(".weight") or bool(_FLOAT32.search(name))
+
+
+def quantizable(file: ModelFile) -> dict[str, Tensor]:
+    """The matrices that a mix applies to. Names and shapes decide, so the architecture need not be one that runs."""
+    architecture = str(file.metadata.get("general.architecture"))
+    kept = re.compile(
+        "|".join(names for owners, names in _UNQUANTIZED.items() if re.fullmatch(owners, architecture, re.DOTALL))
+    )
+    return {name: t for name, t in file.tensors.items() if not (_always_float32(name, t) or kept.search(name))}
+
+
+def _unquantized_format(name: str, tensor: Tensor, mix: str) -> Format:
+    if mix == mixes.COPY or tensor.format.name not in FORMATS:
+        return tensor.format
+    return F32 if mix == "F32" or tensor.format.block > 1 or _always_float32(name, tensor) else tensor.format
 
 
 def parse_overrides(tensor_types: Mapping[str, str] | None) -> dict[re.Pattern[str], Format]:
@@ -39,22 +72,22 @@ def plan_types(
     """The first of `overrides` found in a matrix's name decides its type. `pure` leaves out the mix's rules."""
     plan: Plan = {}
     fallbacks: Counter[str] = Counter()
-    unused = set(overrides)
+    unused, matrices = set(overrides), quantizable(file)
+    ruled = mix != mixes.COPY and not pure and not isinstance(mixes.base_format(mix), FloatFormat)
+    preferred = mixes.preferred_formats(file, matrices, mix, has_importance) if ruled else {}
     for name, tensor in file.tensors.items():
         if not tensor.format.size:
             formats.running_form(tensor.format)  # refuses it by name
-        if not quantizable(name, tensor):
-            plan[name] = tensor.format if mix == mixes.COPY or tensor.format.name not in FORMATS else F32
+        if name not in matrices:
+            plan[name] = _unquantized_format(name, tensor, mix)
             continue
         if matches := [pattern for pattern in overrides if pattern.search(name)]:
             wanted = overrides[matches[0]]
             unused -= set(matches)
-        elif mix == mixes.COPY:
-            wanted = tensor.format
-        elif pure or isinstance(mixes.base_format(mix), FloatFormat):
-            wanted = mixes.base_format(mix)
+        elif ruled:
+            wanted = preferred[name]
         else:
-            wanted = mixes.preferred_format(file, name, mix, has_importance)
+            wanted = tensor.format if mix == mixes.COPY else mixes.base_format(mix)
         plan[name] = mixes.fitting_format(wanted, tensor.columns)
         if plan[name] != tensor.format:
             formats.running_form(tensor.format)

@@ -102,13 +102,11 @@ def test_requantizing_warns_and_dequantizing_is_exact(source, tmp_path, caplog):
     assert "compounds the loss" in caplog.text
 
 
-def test_an_unknown_architecture_is_copied_but_not_quantized(tmp_path):
+def test_an_unknown_architecture_is_copied(tmp_path):
     model = files.small_model()
     model.metadata["general.architecture"] = "mamba"
     path = files.saved(tmp_path / "m.gguf", model)
     assert files.contents(read_gguf(qcandle.convert(path, tmp_path, "COPY"))) == files.contents(model)
-    with pytest.raises(QcandleError, match=r"'mamba'.*llama"):
-        qcandle.convert(path, tmp_path)
 
 
 def test_a_tokenizer_can_be_supplied_if_it_fits(source, tmp_path):

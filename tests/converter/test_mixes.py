@@ -5,9 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import qcandle
 from qcandle import QcandleError, models
 from qcandle.converter import mixes
 from qcandle.converter.plan import parse_overrides, plan_types
+from qcandle.loaders.gguf import read_gguf
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import F16, F32
 from qcandle.quant.tensor import Tensor
@@ -43,23 +45,49 @@ def names(plan):
     return {name: format.name for name, format in plan.items()}
 
 
+def compare_with_llama_quantize(path, file, options=(), tried=mixes.FILE_TYPES):
+    command = [llama_cpp_folder() / "build/bin/llama-quantize", "--dry-run", *options, files.saved(path, file)]
+    for mix in sorted(set(tried) - {"MXFP4"}):
+        log = subprocess.run([*command, mix], capture_output=True, text=True, check=True).stderr
+        lines = re.findall(r"\] (\S+) +- \[.*?type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.MULTILINE)
+        theirs = {name: (new or old).upper() for name, old, new in lines}
+        assert names(plan_types(file, mix, has_importance=bool(options))) == theirs, mix
+
+
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("has_importance", [False, True])
 def test_choices_are_llama_cpps(tmp_path, model, has_importance):
-    command, file = [llama_cpp_folder() / "build/bin/llama-quantize", "--dry-run"], skeleton(**MODELS[model])
+    options, file = [], skeleton(**MODELS[model])
     if has_importance:
         keys = {"imatrix.datasets": ["none"], "imatrix.chunk_count": 1, "imatrix.chunk_size": 1}
         shapes = {"in_sum2": (1, file.tensors["token_embd.weight"].columns), "counts": (1, 1)}
         sums = {
             f"blk.0.attn_output.weight.{kind}": Tensor.from_floats(np.ones(shape)) for kind, shape in shapes.items()
         }
-        command += ["--imatrix", files.saved(tmp_path / "importance.gguf", ModelFile("", keys, sums))]
-    path = files.saved(tmp_path / "m.gguf", file)
-    for mix in sorted(set(mixes.FILE_TYPES) - {"MXFP4"}):
-        log = subprocess.run([*command, path, mix], capture_output=True, text=True, check=True).stderr
-        lines = re.findall(r"\] (\S+) +- \[.*?type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.MULTILINE)
-        theirs = {name: (new or old).upper() for name, old, new in lines}
-        assert names(plan_types(file, mix, has_importance=has_importance)) == theirs, mix
+        options = ["--imatrix", files.saved(tmp_path / "importance.gguf", ModelFile("", keys, sums))]
+    compare_with_llama_quantize(tmp_path / "m.gguf", file, options)
+
+
+def test_an_architecture_that_cannot_run_is_quantized_by_names_and_shapes(tmp_path, caplog):
+    """Only some layers have values or a feed-forward network, and the other matrices are from many families."""
+    source = skeleton()
+    absent = re.compile(r"blk\.(\d*[0-2]\.attn_v|\d*[37]\.ffn_down)")
+    tensors = {name: tensor for name, tensor in source.tensors.items() if not absent.match(name)}
+    roles = "attn_kv_b cross_attn_v cross_attn_k ffn_up_chexps altup_proj laurel_l time_mix_a1 time_mix_key attn_rel_b"
+    others = [f"blk.4.{role}" for role in roles.split()] + ["per_layer_model_proj", "per_layer_token_embd"]
+    others += ["v.patch_embd", "a.conv1d.1", "a.blk.0.conv_dw", "dec.blk.1.ffn_down", "enc.blk.0.attn_v"]
+    tensors |= {f"{name}.weight": tensors["blk.0.attn_q.weight"] for name in others}
+    tensors["blk.0.shortconv.conv.weight"] = Tensor.from_floats(np.zeros((256, 32)))
+    del tensors["output.weight"]
+    metadata = {key.replace("llama.", "olmo2."): value for key, value in source.metadata.items()}
+    file = ModelFile("foreign", metadata | {"general.architecture": "olmo2"}, tensors)
+    compare_with_llama_quantize(tmp_path / "m.gguf", file, tried=set(mixes.FILE_TYPES) - {"F32"})
+
+    result = read_gguf(qcandle.convert(tmp_path / "m.gguf", tmp_path / "out.gguf", "Q4_K_M"))
+    assert {name: tensor.format for name, tensor in result.tensors.items()} == plan_types(file, "Q4_K_M")
+    assert "cannot run the architecture 'olmo2'" in caplog.text
+    with pytest.raises(QcandleError, match="'olmo2', which is not supported"):
+        qcandle.convert(tmp_path / "m.gguf", tmp_path / "calibrated.gguf", calibrate=True)
 
 
 def test_q4_k_m_of_a_32_layer_llama():
