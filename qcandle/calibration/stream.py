@@ -68,7 +68,7 @@ def named_program(file: ModelFile) -> tuple[Program, int]:
     }
     program, context = models.build(ModelFile(file.name, file.metadata, tensors))
     if not all(isinstance(matrix, Piece) for matrix in program.matrices):
-        raise QcandleError(f"{file.name} has a tensor for each expert, as early files do. Use the original weights.")
+        raise QcandleError(f"{file.name} arranges its matrices as only early files do. Use the original weights.")
     return program, context
 
 

@@ -33,13 +33,15 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     model = family(ConfigReader(str(folder), values, f"{family.name}."))
 
-    tied = config.flag("tie_word_embeddings", True)
+    tied, left = config.flag("tie_word_embeddings", True), dict(stored)
     for row in (row for table in model.tables() for row in tensor_rows(*table)):
         sources = row.source.split("|")
         source = next((name for name in sources if name.replace("*", "0") in stored), None)
+        if source in stored:
+            left[source] = stored[source]  # several rows may each take a part of one
         if source or not row.optional or (row.name == "output.weight" and not tied):
-            tensors[row.name] = _converted(model.settings, row, stored, source or sources[0])
-    refuse_unused(str(folder), stored)
+            tensors[row.name] = _converted(model.settings, row, left, source or sources[0])
+    refuse_unused(str(folder), left)
     if "output.weight" in tensors and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 

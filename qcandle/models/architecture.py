@@ -27,6 +27,7 @@ class Weight:
     source_shape: tuple[int, ...] | None = None  # if a checkpoint's differs
     array: bool = False  # it is no matrix to multiply by, so it is held in float32 as vectors are
     exact: bool = False
+    legacy: str | None = None  # early GGUF files hold the source under this name, before its `transform`
 
     @property
     def is_array(self) -> bool:

@@ -1,6 +1,7 @@
 """How a checkpoint's tensor becomes GGUF's. Nothing is read until rows are asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,10 +53,16 @@ def interleave(head_size: int, rotated: int) -> Transform:
 
 def ungroup(heads: int, kv_heads: int, head_size: int) -> Transform:
     """Falcon's checkpoints hold each group's queries, key and value together; GGUF holds all the queries first."""
+    return gather([heads // kv_heads * head_size, head_size, head_size], 0, 1, 2)
+
+
+def gather(sizes: Sequence[int], *parts: int) -> Transform:
+    """Each head of a fused matrix has runs of `sizes` rows. Takes one of `parts` from every head, then the next."""
 
     def apply(tensor: Tensor) -> Tensor:
-        groups = np.arange(heads + 2 * kv_heads).reshape(kv_heads, -1)
-        return reorder(np.concatenate([groups[:, :-2].ravel(), groups[:, -2], groups[:, -1]]), head_size)(tensor)
+        runs = np.split(np.arange(tensor.shape[0]).reshape(-1, sum(sizes)), np.cumsum(sizes), axis=1)
+        rows = np.concatenate([runs[part].ravel() for part in parts])
+        return replace(_reorder(tensor, lambda index: rows[index], 1), shape=(len(rows), *tensor.shape[1:]))
 
     return apply
 

@@ -4,6 +4,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from qcandle.base.errors import QcandleError
 from qcandle.models.architecture import Architecture, Weight, Weights, tensor_rows
@@ -55,6 +56,7 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     left, arranged = dict(tensors), []
     for prefix, table in model.tables():
         rows = {row.name: row for row in tensor_rows(prefix, table)}
+        _transform_legacy(model.settings, prefix, rows, left)
         _split_fused(model.settings, prefix, rows, left)
         arranged.append(_arrange(prefix, table, _checked(model.settings, rows, left)))
     drafting = tuple(f"blk.{layer}." for layer in range(model.layers, model.stored_layers))
@@ -64,6 +66,14 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     for layer, block in enumerate(blocks):
         block.layer, block.model = layer, outer
     return w
+
+
+def _transform_legacy(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], left: dict[str, Tensor]) -> None:
+    names = {name: f"{prefix}{row.legacy}.weight" for name, row in rows.items() if row.legacy and name not in left}
+    stored = {old: left.pop(old) for old in set(names.values()) if old in left}
+    for name, old in names.items():
+        if old in stored and (transform := (row := rows[name]).transform):
+            left[name] = transform(check_shape(settings, old, stored[old], row.source_shape or row.shape))
 
 
 def _split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], tensors: dict[str, Tensor]) -> None:
@@ -92,6 +102,8 @@ def _checked(settings: ConfigReader, rows: Mapping[str, Weight], left: dict[str,
     for name, row in rows.items():
         if name not in left and (old := name.replace("_exps.", ".0.")) in left:
             name = old.replace(".0.weight", ".*.weight")  # early files have a tensor for each expert
+        if name in left and row.shape == (1, *left[name].shape):  # llama-quantize stores a single row as a vector
+            left[name] = replace(left[name], shape=row.shape)
         if name in left or not row.optional:
             found[row.name] = take(settings, left, name, row.shape)
             try:
