@@ -30,14 +30,14 @@ class AddedTokens:
 
     def split(self, text: str) -> Iterator[str | int]:
         """Token ids, and the non-empty texts between them."""
-        position, swallow = 0, False
+        position, rstrip = 0, False
         while True:
             start, token = self.find(text, position) or (len(text), "")
             id = self._ids.get(token)
-            between = text[position:start].lstrip(_WHITESPACE) if swallow else text[position:start]
+            between = text[position:start].lstrip(_WHITESPACE) if rstrip else text[position:start]
             if between := between.rstrip(_WHITESPACE) if id in self._lstrip else between:
                 yield between
             if id is None:
                 return
             yield id
-            position, swallow = start + len(token), id in self._rstrip
+            position, rstrip = start + len(token), id in self._rstrip

@@ -29,7 +29,7 @@ class Bpe:
         short = self._short_left > 0 and sum(map(len, texts)) <= SHORT_LENGTH
         if short and (not vocabulary.nfc or all(unicodedata.is_normalized("NFC", text) for text in texts)):
             self._short_left -= 1
-            return list(map(self._trimmed("".join(texts)), texts))
+            return list(map(self._pruned("".join(texts)), texts))
         self._short_left = 0
         return list(map(self._whole, texts))
 
@@ -43,7 +43,7 @@ class Bpe:
         tokens = self._vocabulary.tokens
         return self._model(list(range(len(tokens))), self._merges)
 
-    def _trimmed(self, text: str) -> Encode:
+    def _pruned(self, text: str) -> Encode:
         """A model that is exact for `text` and its parts: a merge can only apply if its result occurs there."""
         if self._vocabulary.byte_level:
             text = alphabet.spell(text.encode())
@@ -58,11 +58,11 @@ class Bpe:
         vocab = {vocabulary.tokens[id]: id for id in ids} | vocabulary.of_type(TokenType.BYTE)
         if not vocabulary.byte_level:  # merges may use a user-defined token that the file spells with spaces
             vocab = {token.replace(" ", SPACE): id for token, id in vocabulary.user_defined.items()} | vocab
-        hidden = {"", *vocabulary.control, *filter(alphabet.NOT_UTF8.search, vocab)}
-        for token in hidden:
+        excluded = {"", *vocabulary.control, *filter(alphabet.NOT_UTF8.search, vocab)}
+        for token in excluded:
             vocab.pop(token, None)
-        model: Spec = {"type": "BPE", "vocab": vocab, "merges": merges_without(hidden, merges)}
-        steps = list(vocabulary.pre.steps)
+        model: Spec = {"type": "BPE", "vocab": vocab, "merges": merges_without(excluded, merges)}
+        steps = list(map(pretokenizers.in_linear_time, vocabulary.pre.steps))
         if vocabulary.byte_level:
             model["ignore_merges"] = vocabulary.ignore_merges
         else:

@@ -46,7 +46,7 @@ def end_names(control: Collection[str]) -> set[str]:
 
 
 def phi_3_markers(added: Collection[str]) -> list[str]:
-    """The tokens that swallow the whitespace after them, if this SentencePiece vocabulary is Phi-3's."""
+    """The tokens that strip the whitespace after them, if this SentencePiece vocabulary is Phi-3's."""
     if all(name in added for name in ("<|endoftext|>", "<|user|>", "<|assistant|>", "<|end|>")):
         return list(filter(_PHI_3_MARKERS.fullmatch, added))
     return []

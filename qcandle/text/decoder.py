@@ -17,16 +17,16 @@ def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
         raise QcandleError(
             f"The token id {id} is out of range: ids are integers from 0 to {len(vocabulary.tokens) - 1}."
         )
-    token, kind = vocabulary.tokens[id], int(vocabulary.types[id])
-    if kind == TokenType.UNUSED or (kind in _CONTROL and not special):
+    token, token_type = vocabulary.tokens[id], int(vocabulary.types[id])
+    if token_type == TokenType.UNUSED or (token_type in _CONTROL and not special):
         return b""
-    if kind == TokenType.NORMAL and vocabulary.byte_level:
+    if token_type == TokenType.NORMAL and vocabulary.byte_level:
         return alphabet.unspell(token)
-    if kind == TokenType.NORMAL and vocabulary.algorithm == Algorithm.RWKV:
+    if token_type == TokenType.NORMAL and vocabulary.algorithm == Algorithm.RWKV:
         return rwkv.unescape(token)
-    if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+    if token_type == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
         return bytes.fromhex(token[3:5])
-    if kind not in _CONTROL and not vocabulary.byte_level:
+    if token_type not in _CONTROL and not vocabulary.byte_level:
         token = token.replace(alphabet.SPACE, " ")
     return token.encode(errors="surrogateescape")
 

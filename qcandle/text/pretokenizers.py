@@ -128,6 +128,21 @@ _SOURCES = (
 )
 
 
+# These take time quadratic in the length of a run of spaces or digits. Beside each is a linear one that cuts alike.
+_QUADRATIC = {
+    r"\s+$": r"(?<!\s)\s+$",
+    _THOUSANDS: r"(?<!\p{N})\p{N}{1,2}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{3}",
+}
+
+
+def in_linear_time(step: Step) -> Step:
+    if pattern := step.get("pattern", {}).get("Regex"):
+        for slow, quick in _QUADRATIC.items():
+            pattern = f"|{pattern}|".replace(f"|{slow}|", f"|{quick}|")[1:-1]
+        return step | {"pattern": {"Regex": pattern}}
+    return step
+
+
 def by_name(name: str) -> PreTokenizer:
     if name not in NAMED:
         log.warning(

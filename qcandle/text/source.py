@@ -18,7 +18,7 @@ class Token:
     text: str
     type: TokenType = TokenType.NORMAL
     score: float = 0.0
-    lstrip: bool = False  # it swallows the whitespace before it
+    lstrip: bool = False  # it strips the whitespace before it
     rstrip: bool = False
 
 
@@ -35,9 +35,9 @@ class Source:
         text, known = entry["content"], self.tokens.get(id)
         if not isinstance(text, str) or not isinstance(id, int):
             raise TypeError(f"added token {id!r}: {text!r}")
-        kind = TokenType.CONTROL if entry.get("special") or is_control(text) else TokenType.USER_DEFINED
+        token_type = TokenType.CONTROL if entry.get("special") or is_control(text) else TokenType.USER_DEFINED
         if known and known.text == text and known.type in (TokenType.UNKNOWN, TokenType.CONTROL):
-            kind = known.type
+            token_type = known.type
         self.tokens[id] = Token(
-            text, kind, known.score if known else 0.0, *map(bool, map(entry.get, ("lstrip", "rstrip")))
+            text, token_type, known.score if known else 0.0, *map(bool, map(entry.get, ("lstrip", "rstrip")))
         )

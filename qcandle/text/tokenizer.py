@@ -45,8 +45,8 @@ class Tokenizer:
         found_by_encoder = vocabulary.embedded or vocabulary.algorithm == Algorithm.WORDPIECE
         user_defined = {} if found_by_encoder else vocabulary.user_defined
         # SentencePiece finds them after it has replaced spaces, and a tokenizer.json (which has merges) before.
-        self._one_space = vocabulary.sentencepiece and not (vocabulary.merges or vocabulary.embedded)
-        if self._one_space:
+        self._unescape_spaces = vocabulary.sentencepiece and not (vocabulary.merges or vocabulary.embedded)
+        if self._unescape_spaces:
             user_defined = {token.replace(SPACE, " "): id for token, id in user_defined.items()}
         self._control = AddedTokens(vocabulary.control, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
         self._user_defined = AddedTokens(user_defined, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
@@ -102,7 +102,7 @@ class Tokenizer:
             run = self._charsmap.normalize(run)
         if vocabulary.remove_extra_whitespaces:
             run = re.sub(" +", " ", run).lstrip(" ").rstrip(" " + SPACE)
-        if self._one_space:
+        if self._unescape_spaces:
             run = run.replace(SPACE, " ")
         if prefix == SpacePrefix.CONTROL and run:
             run = " " + run

@@ -59,7 +59,7 @@ _USUAL_IDS = {
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._keys = keys = KeyReader(metadata)
-        self._complete = OURS + "version" in keys  # our converter leaves nothing to convention
+        self._own_file = OURS + "version" in keys  # our converter leaves nothing to convention
         self._model: str = keys.get(GGML + "model", str, "none")
         self._pre_name: str = keys.get(GGML + "pre", str, "") if self._model in ("gpt2", "llama") else ""
         self.tokens = keys.strings(GGML + "tokens")
@@ -92,7 +92,7 @@ class Vocabulary:
         self.user_defined = self.of_type(TokenType.USER_DEFINED)
         self.prefix = self._prefix()
         self.lstrip_ids, self.rstrip_ids = self._ids(OURS + "lstrip_token_ids"), self._ids(OURS + "rstrip_token_ids")
-        if self.sentencepiece and not self._complete:
+        if self.sentencepiece and not self._own_file:
             added = self.control | self.user_defined
             self.rstrip_ids |= {added[name] for name in conventions.phi_3_markers(added)}
         ends = {self.eos_id, self._id("eot"), self._id("eom")}
@@ -128,13 +128,13 @@ class Vocabulary:
     def _pre_tokenizer(self) -> pretokenizers.PreTokenizer:
         if not self.byte_level or self.embedded:
             return pretokenizers.NONE
-        unnamed = self._pre_name in ("", "default") and not self._complete
+        unnamed = self._pre_name in ("", "default") and not self._own_file
         return pretokenizers.by_name((unnamed and conventions.usual_pre_tokenizer(self.tokens)) or self._pre_name)
 
     def _added_to_texts(self) -> tuple[bool, bool]:
         """Whether BOS and EOS are. Whatever the keys say, llama.cpp adds [CLS] and [SEP], and Gemma's BOS."""
-        bert = self.algorithm == Algorithm.WORDPIECE and not self._complete
-        gemma = (self._model == "gemma4" or self._pre_name in pretokenizers.GEMMA) and not self._complete
+        bert = self.algorithm == Algorithm.WORDPIECE and not self._own_file
+        gemma = (self._model == "gemma4" or self._pre_name in pretokenizers.GEMMA) and not self._own_file
         bos = bert or gemma or self._keys.flag(GGML + "add_bos_token", self.pre.add_bos or self.sentencepiece)
         eos = bert or self._keys.flag(GGML + "add_eos_token", False)
         return bos and self.bos_id is not None, eos and self.eos_id is not None
@@ -151,7 +151,7 @@ class Vocabulary:
             elif self.sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
                 types[id] = TokenType.BYTE
         for id in np.flatnonzero(types == TokenType.USER_DEFINED).tolist():
-            if re.fullmatch(r"\[PAD\d+\]", self.tokens[id]) and not self._complete:  # Ollama's, and early files'
+            if re.fullmatch(r"\[PAD\d+\]", self.tokens[id]) and not self._own_file:  # Ollama's, and early files'
                 types[id] = TokenType.UNUSED
         return types
 
@@ -182,7 +182,7 @@ class Vocabulary:
         if id is None:
             usual = _USUAL_IDS.get(self.algorithm, {}).get(name)
             marked = usual is not None and usual < len(self.tokens) and self.tokens[usual].startswith(("<", "["))
-            return usual if marked and self._model == self.algorithm and not self._complete else None
+            return usual if marked and self._model == self.algorithm and not self._own_file else None
         if 0 <= id < len(self.tokens):
             return int(id)
         if int(id) not in (-1, 2**32 - 1):  # both mean "none"

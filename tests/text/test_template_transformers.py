@@ -109,6 +109,16 @@ def test_smollm2s_own_template(pair):
     assert compare(pair, read_json(Path(hf_hub_download(SMOL, "tokenizer_config.json")))["chat_template"]) == 8
 
 
+def test_smolvlms_own_template_sees_a_string_as_one_part(pair):
+    metadata, theirs = pair
+    path = hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", "chat_template.json")
+    source = read_json(Path(path))["chat_template"]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    expected = theirs.apply_chat_template(parts, chat_template=source, tokenize=False, add_generation_prompt=True)
+    ours = ChatTemplate(Tokenizer(metadata), metadata | {"tokenizer.chat_template": source})
+    assert ours.render([{"role": "user", "content": "Hello"}]) == expected and "Hello" in expected
+
+
 @pytest.mark.parametrize("family", ["meta-llama", "mistral", "Qwen", "google-gemma", "microsoft", "HuggingFaceTB"])
 def test_published_templates(pair, family):
     paths = sorted((llama_cpp_folder() / "models/templates").glob(f"{family}*.jinja"))

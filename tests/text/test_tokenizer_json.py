@@ -169,6 +169,16 @@ def test_every_name_splits_as_in_llama_cpp(name, tmp_path):
         assert_same_ids(Tokenizer(metadata), encode, plain)
 
 
+@pytest.mark.parametrize(("name", "unit"), [("deepseek-llm", " "), ("tekken-num3", "1")])
+def test_patterns_that_are_rewritten_for_speed_cut_alike(name, unit, tmp_path):
+    tokenizer, metadata = exported(tmp_path, byte_level_spec(list(NAMED[name].steps), ignore_merges=True))
+    assert metadata["tokenizer.ggml.pre"] == name and EMBEDDED not in metadata
+    runs = tuple("34567891234"[:count] + " " * count for count in range(1, 12))
+    assert_same_ids(tokenizer, library_encoder(tmp_path / "tokenizer.json"), texts(300, runs))
+    text = unit * 300_000 + "1"  # minutes with the original pattern
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
 def test_falcon_is_recognized(tmp_path):
     steps = [{"type": "Punctuation", "behavior": "Contiguous"}, byte_level()]
     steps += [{"type": "Digits", "individual_digits": False}, regex("[0-9][0-9][0-9]")[0]]
