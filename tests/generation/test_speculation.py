@@ -5,7 +5,7 @@ import pytest
 import qcandle
 from qcandle.tasks.generation.drafters import DraftToken, Lookup
 from qcandle.tasks.generation.speculation import Speculator
-from tests.support.scripted import random_model, record_steps, scripted_model
+from tests.support.scripted import eager, random_model, record_steps, scripted_model
 
 SETTINGS = [
     {"temperature": 0},
@@ -13,14 +13,6 @@ SETTINGS = [
     {"seed": 2, "temperature": 0.3, "top_k": 0, "repeat_penalty": 1.1, "frequency_penalty": 0.1},
     {"seed": 3, "json_schema": {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 9}},
 ]
-
-
-def eager(model):
-    """Makes guessing and checking look free, so that every guess is checked."""
-    speculator = model._loaded.scheduler._speculator
-    ticks = iter(range(10**9))
-    speculator._clock, speculator._estimated_costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
-    return model
 
 
 @pytest.mark.parametrize("settings", SETTINGS)

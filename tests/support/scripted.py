@@ -79,3 +79,11 @@ def record_steps(model):
 
     model._loaded.engine.step = recorded
     return steps
+
+
+def eager(model):
+    """Makes drafting and verifying look free, so that every draft token is verified."""
+    speculator = model._loaded.scheduler._speculator
+    ticks = iter(range(10**9))
+    speculator._clock, speculator._estimated_costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
+    return model
