@@ -20,7 +20,14 @@ from tests.support.scripted import random_model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROSE = (Path(__file__).parents[1] / "models" / "prose.txt").read_text()
-TEXTS = ["", "a", "The cat sat on the mat.", "Déjà vu at the CAFÉ, 東京!", "def f(x): return x ** 2", *PROSE.splitlines()]
+TEXTS = [
+    "",
+    "a",
+    "The cat sat on the mat.",
+    "Déjà vu at the CAFÉ, 東京!",
+    "def f(x): return x ** 2",
+    *PROSE.splitlines(),
+]
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +120,13 @@ def test_files_go_both_ways_with_llama_cpp(folder, path, model, tmp_path):
     peer = llama_cpp_module().Llama(str(path), embedding=True, verbose=False)
     assert cosines(np.array([peer.embed(text) for text in TEXTS[1:6]]), model.embed(TEXTS[1:6])).min() >= 0.998
     peer.close()
-    converter = [sys.executable, llama_cpp_folder() / "convert_hf_to_gguf.py", folder, "--outfile", tmp_path / "peer.gguf"]
+    converter = [
+        sys.executable,
+        llama_cpp_folder() / "convert_hf_to_gguf.py",
+        folder,
+        "--outfile",
+        tmp_path / "peer.gguf",
+    ]
     subprocess.run(converter, check=True, capture_output=True)
     with qcandle.load(tmp_path / "peer.gguf", "cpu") as theirs:
         assert cosines(theirs.embed(TEXTS[:6]), model.embed(TEXTS[:6])).min() >= 0.998

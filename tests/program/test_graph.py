@@ -33,7 +33,10 @@ def mish(x):
 def test_functions_against_pythons_own(function, exact):
     program, tokens = programs.elementwise(function), list(range(programs.VOCABULARY))
     expected = np.vectorize(exact)(program.ops[0].table.dequantize().astype(float))
-    for actual in (programs.expected(program, 71, tokens=tokens), programs.run(program, CpuBackend(program), [71], tokens)):
+    for actual in (
+        programs.expected(program, 71, tokens=tokens),
+        programs.run(program, CpuBackend(program), [71], tokens),
+    ):
         assert actual == pytest.approx(expected, rel=1e-5, abs=2e-6)
 
 
