@@ -29,7 +29,7 @@ _OWN_SETTINGS = {
     "qwen35": {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
     | {"ssm.inner_size": 128, "full_attention_interval": 2},
 }
-"""What `tiny_model` needs for a family beyond the common sizes."""
+"""What `tiny_model` needs for a family beyond the common sizes. A value may be a function of the number of layers."""
 
 
 def logits(file, tokens=TOKENS, device="numpy", context=None):
@@ -82,7 +82,7 @@ def tiny_model(
         values |= {"expert_count": experts or 4, "expert_used_count": 2, "expert_feed_forward_length": hidden}
     metadata = {"general.architecture": architecture}
     metadata |= {
-        f"{architecture}.{key}": value
+        f"{architecture}.{key}": value(layers) if callable(value) else value
         for key, value in (values | _OWN_SETTINGS.get(architecture, {}) | (settings or {})).items()
     }
 
@@ -137,6 +137,9 @@ def tiny_transformer(model_type="llama", seed=0, **config):
         less_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
         values = _random_weights(random, tuple(parameter.shape), name.endswith(".weight") and not less_one)
         parameter.data = torch.from_numpy(values - 2 if name.endswith("A_log") else values)  # a long memory
+    for name, buffer in model.named_buffers():
+        if name.endswith(("expert_bias", "e_score_correction_bias")):
+            buffer.copy_(torch.from_numpy(_random_weights(random, tuple(buffer.shape), False)))
     return model
 
 
