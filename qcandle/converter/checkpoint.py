@@ -29,7 +29,7 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     folder = Path(folder)
     checkpoint = read_safetensors(folder)
     family, config = read_config(folder)
-    stored, values = dict(_plain_names(checkpoint, family)), family.from_config(config)
+    stored, values = dict(plain_names(checkpoint, family)), family.from_config(config)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     model = family(ConfigReader(str(folder), values, f"{family.name}."))
 
@@ -40,9 +40,9 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
         if source in stored:
             left[source] = stored[source]  # several rows may each take a part of one
         if source or not row.optional or (row.name == "output.weight" and not tied):
-            tensors[row.name] = _converted(model.settings, row, left, source or sources[0])
+            tensors[row.name] = converted(model.settings, row, left, source or sources[0])
     refuse_unused(str(folder), left)
-    if "output.weight" in tensors and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
+    if "output.weight" in tensors and equal_values(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
     file = ModelFile(str(folder), as_metadata(family, values) | sentence_transformers.metadata(folder, family), tensors)
@@ -68,7 +68,7 @@ def read_config(folder: Path) -> tuple[type[Architecture], ConfigReader]:
     )
 
 
-def _plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Iterator[tuple[str, Tensor]]:
+def plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Iterator[tuple[str, Tensor]]:
     """The text model's tensors without their wrappers' prefixes, and with a matrix for each expert."""
     for full_name, tensor in stored.items():
         name = family.plain_name(_WRAPPERS.sub("", full_name))
@@ -85,7 +85,7 @@ def _plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Itera
             yield name, tensor
 
 
-def _converted(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:
+def converted(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:
     tensor = take(settings, stored, source, row.source_shape or row.shape)
     if row.is_array:
         tensor = transforms.as_float32(tensor)
@@ -93,7 +93,7 @@ def _converted(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], s
     return replace(tensor, shape=row.shape)  # less any axes of length one
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
+def equal_values(a: Tensor, b: Tensor) -> bool:
     """Some checkpoints store a tied matrix twice, and some claim a tie that their values contradict."""
     for start, stop in a.slabs():
         same = np.array_equal(a.floats(start, stop), b.floats(start, stop))

@@ -15,7 +15,7 @@ from qcandle.quant.tensor import Tensor
 
 _EXTRAS = re.compile(r"(v|mm)\..*|blk\.\d+\.attn_rot_embd.*")  # a vision tower, and stored RoPE frequencies
 
-_FUSED = {
+FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
@@ -57,7 +57,7 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     for prefix, table in model.tables():
         rows = {row.name: row for row in tensor_rows(prefix, table)}
         _transform_legacy(model.settings, prefix, rows, left)
-        _split_fused(model.settings, prefix, rows, left)
+        split_fused(model.settings, prefix, rows, left)
         arranged.append(_arrange(prefix, table, _checked(model.settings, rows, left)))
     drafting = tuple(f"blk.{layer}." for layer in range(model.layers, model.stored_layers))
     refuse_unused(model.settings.source, [n for n in left if not (_EXTRAS.fullmatch(n) or n.startswith(drafting))])
@@ -76,8 +76,8 @@ def _transform_legacy(settings: ConfigReader, prefix: str, rows: Mapping[str, We
             left[name] = transform(check_shape(settings, old, stored[old], row.source_shape or row.shape))
 
 
-def _split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], tensors: dict[str, Tensor]) -> None:
-    for (fused, parts), suffix in itertools.product(_FUSED.items(), ("weight", "bias")):
+def split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], tensors: dict[str, Tensor]) -> None:
+    for (fused, parts), suffix in itertools.product(FUSED.items(), ("weight", "bias")):
         name = f"{prefix}{fused}.{suffix}"
         if name not in tensors or name in rows:
             continue
