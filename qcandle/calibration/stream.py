@@ -14,7 +14,7 @@ from qcandle.kernels.backend import run_rows
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.loaders.model_file import ModelFile
-from qcandle.program.ops import Activations, Embed, Experts, Linear, Norm, Op, Projection
+from qcandle.program.ops import Activations, Embed, Experts, HeadLinear, Linear, Norm, Op, Projection
 from qcandle.program.program import Program
 from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
@@ -74,7 +74,7 @@ def named_program(file: ModelFile) -> tuple[Program, int]:
 
 def cost(op: Op) -> int:
     """For progress bars. The output matrix is never multiplied, and counts as no more than a wide layer."""
-    matrices = op.matrices if isinstance(op, Linear | Experts) else ()
+    matrices = op.matrices if isinstance(op, Linear | HeadLinear | Experts) else ()
     return sum(min(matrix.rows, 16 * matrix.columns) * matrix.columns for matrix in matrices)
 
 
@@ -114,6 +114,9 @@ class Stream:
             return
         if isinstance(op, Experts):
             results = [self._experts(op, visit)]
+        elif isinstance(op, HeadLinear):
+            heads = enumerate(np.hsplit(self.values[op.x], op.weight.shape[0]))
+            results = [np.hstack([self._part(Projection((op.head(index),)), x, visit) for index, x in heads])]
         else:
             results = self._on_sequences(op) if op.needs_every_row else self._on_rows(op, self.values)
         self.values |= zip(op.outs, results, strict=True)
@@ -155,6 +158,12 @@ class Stream:
         others = visit(pieces, x) or {}
         return op.substituted(lambda value: others.get(value, value) if isinstance(value, Tensor) else value)
 
+    def _part(self, projection: Projection, x: np.ndarray, visit: Visit | None) -> np.ndarray:
+        """One head's or expert's product, as a linear op."""
+        result, source = map(Activations, projection.layers[0].weight.shape)
+        linear = Linear((result,), source, (projection,))
+        return self._on_rows(self._visited(linear, visit, x) if visit else linear, {source: x})[0]
+
     def _experts(self, op: Experts, visit: Visit | None) -> np.ndarray:
         """Each expert is two linear ops, which are visited with the tokens that are routed to it, even if none are."""
         out = np.zeros((len(self), op.outs[0].width), np.float32)
@@ -162,9 +171,7 @@ class Stream:
             rows, ranks = np.nonzero(self.values[op.chosen] == expert)
             x, (up, down) = self.values[op.x][rows], op.expert(expert)
             for projection in (up, Projection((down,))):
-                result, source = map(Activations, projection.layers[0].weight.shape)
-                linear = Linear((result,), source, (projection,))
-                (x,) = self._on_rows(self._visited(linear, visit, x) if visit else linear, {source: x})
+                x = self._part(projection, x, visit)
             out[rows] += self.values[op.weights][rows, ranks, None] * x
         return out
 

@@ -73,6 +73,17 @@ class Graph:
             for start, size in zip(starts, sizes, strict=False)
         ]
 
+    def concatenate(self, a: Node, b: Node, heads: int = 1) -> Node:
+        """The inverse of `split`."""
+        check_equal("the heads of two rows", 0, a.width % heads, b.width % heads)
+        return self.record(ops.Concatenate, [a.width + b.width], a.value, b.value, heads)[0]
+
+    def head_linear(self, x: Node, weight: Tensor) -> Node:
+        """`weight` is [heads, outputs, inputs]."""
+        heads, _, inputs = weight.shape
+        check_equal("the heads' matrices and their input", x.width, heads * inputs)
+        return self.record(ops.HeadLinear, [weight.rows], x.value, weight)[0]
+
     def linear(self, x: Node, layer: Dense) -> Node:
         return self.linears(x, layer)[0]
 
@@ -95,11 +106,14 @@ class Graph:
         causal: bool = True,
         sinks: np.ndarray | None = None,
     ) -> Node:
-        """The first op on a cache gives k and v, and later ones None. `scale` defaults to key size ** -0.5."""
+        """The first op on a cache gives k and, unless it is latent, v. `scale` defaults to key size ** -0.5."""
         filled, heads = any(cache in op.states for op in self._ops), q.width // cache.key_size
-        assert (k is None) == (v is None) == filled and (causal or not cache.window)
-        if k and v:
+        assert (k is None) == filled and (v is None) == (filled or cache.latent) and (causal or not cache.window)
+        if cache.latent:
+            check_equal("a latent cache", 1, cache.heads, cache.value_size <= cache.key_size)
+        if k:
             check_equal("the keys", k.width, cache.heads * cache.key_size)
+        if v:
             check_equal("the values", v.width, cache.heads * cache.value_size)
         check_equal("the attention heads", 0, q.width % (cache.heads * cache.key_size))
         check_equal("the attention sinks", heads, heads if sinks is None else len(sinks))

@@ -147,6 +147,15 @@ class Slice(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Concatenate(Op):
+    """Each head of the output is that head of `a`, then of `b`."""
+
+    a: Activations
+    b: Activations
+    heads: int
+
+
+@dataclass(frozen=True, eq=False)
 class Select(Op):
     """Keeps the rows of the tokens that want an output."""
 
@@ -163,8 +172,20 @@ class Linear(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class HeadLinear(Op):
+    """Multiplies each head of x by a matrix of its own."""
+
+    x: Activations
+    weight: Tensor  # [heads, outputs, inputs]
+
+    def head(self, index: int) -> Dense:
+        rows = self.weight.shape[1]
+        return Dense(self.weight.slice(index * rows, (index + 1) * rows))
+
+
+@dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Rotates q and k, appends k and v to the cache, and attends. With no k and v, an earlier op has filled it."""
+    """Rotates q and k, appends k and v to the cache, and attends. With no k, an earlier op has filled it."""
 
     q: Activations
     k: Activations | None

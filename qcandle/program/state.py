@@ -36,6 +36,11 @@ class KVCache:
     key_size: int
     value_size: int
     window: int | None = None  # a token sees this many positions, its own included
+    latent: bool = False  # a value is the end of its key, and is not stored again
+
+    @property
+    def stored_sizes(self) -> tuple[int, ...]:
+        return (self.key_size,) if self.latent else (self.key_size, self.value_size)
 
     @property
     def group(self) -> Group:
@@ -73,7 +78,7 @@ class StateLayout:
         self.block_bytes: dict[Group, int] = {}
         for state in states:
             if isinstance(state, KVCache):
-                sizes = (head_page_bytes(size, kv_type, padding) for size in (state.key_size, state.value_size))
+                sizes = (head_page_bytes(size, kv_type, padding) for size in state.stored_sizes)
                 self.sizes[state] = state.heads * sum(sizes)
             else:
                 self.sizes[state] = -(-4 * state.values // 64) * 64

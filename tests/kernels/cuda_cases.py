@@ -78,6 +78,11 @@ def test_elementwise_functions(name):
     check(programs.elementwise(getattr(functions, name)), [71], 1e-6, tokens=list(range(71)))
 
 
+@pytest.mark.parametrize(("format", "inputs", "tolerance"), [(F32, 45, 1e-5), (Q4_0, 288, 0.01)], ids=str)
+def test_head_products(format, inputs, tolerance):
+    check(programs.head_products(format, inputs), [1, 3, 20], tolerance)
+
+
 def test_broadcasts_slices_and_epilogues():
     check(programs.broadcasts_and_slices(), [1, 3, 20], 1e-5)
 

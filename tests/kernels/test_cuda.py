@@ -38,7 +38,7 @@ def specializations():
         yield from (lowering.matvec_source(formats, epilogues, tile) for tile in (1, 4))
     for size, share in ((64, 1), (64, 3), (96, 1), (128, 1), (128, 4), (256, 4)):
         yield from (lowering.attention_source(size, size, share, q8) for q8 in (False, True))
-    yield lowering.attention_source(576, 512, 1, False)
+    yield lowering.attention_source(576, 512, 1, False, latent=True)
     yield lowering.elementwise_source(programs.elementwise(functions.softplus).ops[-1].expression)
     yield from (lowering.route_source(256, groups) for groups in (1, 8))
     yield from map(lowering.recurrent_source, (4, 128))

@@ -77,13 +77,20 @@ def broadcasts_and_slices():
     return g.finish(out=Node(96, x.store, mixed) * b + third * c - fourth * _vector(2, 1))
 
 
+def head_products(format, inputs):
+    """Five heads of 37 outputs, each joined to three other values."""
+    g = Graph()
+    products = g.head_linear(_inputs(g, 5 * inputs), random_tensor(format, (5, 37, inputs)))
+    return g.finish(out=g.concatenate(_inputs(g, 15, 1), products, 5))
+
+
 def attention(head_size, heads, kv_heads, pairs=0, interleaved=False, value_size=None, window=None, **settings):
     """With `shared`, a second op reads the first one's cache."""
-    g, cache = Graph(), KVCache(kv_heads, head_size, value_size or head_size, window)
+    g, cache = Graph(), KVCache(kv_heads, head_size, value_size or head_size, window, settings.pop("latent", False))
     widths = heads * head_size, kv_heads * head_size, kv_heads * cache.value_size
     q, k, v = (_inputs(g, width, seed) for seed, width in enumerate(widths))
     settings["rope"] = Rope((0.9 ** np.arange(pairs)).astype(np.float32), interleaved, 1.3) if pairs else None
-    shared, out = settings.pop("shared", False), g.attention(q, k, v, cache, **settings)
+    shared, out = settings.pop("shared", False), g.attention(q, k, None if cache.latent else v, cache, **settings)
     return g.finish(out=out + g.attention(_inputs(g, q.width, 3), None, None, cache, **settings) if shared else out)
 
 
@@ -100,6 +107,8 @@ ATTENTIONS = {
         "sinks": _vector(4, 0) * 3,
     },
     "wide values, shared": {"head_size": 16, "value_size": 64, "heads": 2, "kv_heads": 1, "pairs": 4, "shared": True},
+    "latent": {"head_size": 80, "value_size": 64, "heads": 16, "kv_heads": 1, "pairs": 8, "latent": True},
+    "ragged latent": {"head_size": 43, "value_size": 37, "heads": 3, "kv_heads": 1, "window": 99, "latent": True},
 }
 
 

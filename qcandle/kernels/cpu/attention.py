@@ -14,6 +14,7 @@ the bits are the same whether one task walks all the segments or each has a task
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -118,6 +119,8 @@ class Tile:
         ahead = self._first.where(heads.keys.bytes, 0)
         with k.loop(self.low // width * width, self.high, width) as position:
             page, slot, totals = self._page(position), position % PAGE, self._totals(width)
+            if heads.latent:
+                ahead = self._first.where(self._page(position + PAGE) - page, 0)
             for index, run in enumerate(heads.keys.runs):
                 scales = {
                     column: k.from_half(k.load(heads.keys.scale(page, index, slot + column), I16.of(k.lanes)))
@@ -169,6 +172,37 @@ class Tile:
             for (row, column), total in totals.items():
                 k.store(self.result(row) + (dimension + column) * 4, total.value)
 
+    def gather_from_keys(self) -> None:
+        """For a latent cache. Here a vector holds positions, so each result is a sum across lanes."""
+        k, heads, keys = self.k, self.heads, self.heads.keys
+        width, skipped = math.gcd(self._vectors, keys.size, heads.values.size), keys.size - heads.values.size
+        start, whole = self.low // k.lanes * k.lanes, self.high // k.lanes * k.lanes
+
+        def add(page: Value, slot: Value, weights: Value, written: Value | None = None) -> None:
+            def scale() -> Value:
+                return k.from_half(k.load(keys.scale(page, dimension // 32, slot), I16.of(k.lanes)))
+
+            cached = heads.key(page, dimension, slot)
+            values = [keys.load(k, cached + column * PAGE * keys.item, scale) for column in range(width)]
+            values = values if written is None else [written.where(value, 0.0) for value in values]
+            for row in self.rows:
+                weight = k.load(weights + row * (4 * SEGMENT), k.floats)
+                for total, value in zip(totals[row], values, strict=True):
+                    total.value = k.fma(value, weight, total.value)
+
+        with k.loop(skipped, keys.size, width) as dimension:
+            totals = [[k.variable(k.zeros()) for _ in range(width)] for _ in self.rows]
+            with k.loop(start // PAGE * PAGE, whole, PAGE) as base:
+                page, weights = self._page(base), self._score(0, base)
+                with k.loop((start - base).max(0), (whole - base).min(PAGE), k.lanes) as slot:
+                    add(page, slot, weights + slot * 4)
+            with k.when(whole < self.high):  # the rest of a page may hold NaN
+                written = k.lane_numbers() < (self.high - whole).to(I32).spread(k.lanes)
+                add(self._page(whole), whole % PAGE, self._score(0, whole), written)
+            for row in self.rows:
+                for column, total in enumerate(totals[row]):
+                    k.store(self.result(row) + (dimension + (column - skipped)) * 4, total.value.fold())
+
 
 @Kernel
 def attend(
@@ -200,13 +234,13 @@ def attend(
                     high = (segment + SEGMENT).min(last_seen(top + (height - 1)) + 1)
                     with k.when(low < high):
                         tile = Tile(
-                            k, heads, height, item.pages, layer + head * heads.bytes, low, high, top.equals(0), scratch
+                            k, heads, height, item.pages, layer + head * heads.stride, low, high, top.equals(0), scratch
                         )
                         query = (head * capacity + item.token) * heads.group + top
                         tile.score(queries + query * (4 * heads.keys.size))
                         with k.loop(0, height) as row:
                             tile.weigh(row, last_seen(top + row), window, cap if capped else None)
-                        tile.gather()
+                        (tile.gather_from_keys if heads.latent else tile.gather)()
                         with k.loop(0, height) as row:
                             _merge(k, heads, partial(top + row), tile.result(row))
                     done.value = top + height

@@ -3,7 +3,7 @@
     keys     [dimension][64 positions]    so a vector holds several positions' scores, and no sum crosses lanes
     values   [64 positions][dimension]
 
-In q8_0 each is followed by float16 scales, [run of 32 dimensions][position].
+In q8_0 each is followed by float16 scales, [run of 32 dimensions][position]. A latent cache has only the keys.
 """
 
 from collections.abc import Callable
@@ -58,10 +58,12 @@ class Heads:
     values: Part
     kv: int
     group: int  # query heads per KV head
+    latent: bool = False  # values are the ends of the keys, and the `kv` heads are all one
 
     @property
-    def bytes(self) -> int:
-        return self.keys.bytes + self.values.bytes
+    def stride(self) -> int:
+        """Bytes from one head to the next."""
+        return 0 if self.latent else self.keys.bytes + self.values.bytes
 
     def key(self, page: Value, dimension: Value | int, slot: Value) -> Value:
         return page + (slot + dimension * PAGE) * self.keys.item
@@ -109,6 +111,7 @@ def append(
     A layer that reads another's cache only rotates its queries.
     """
     tokens, size, item = k.load_row(batch, 0, 3)[2], heads.keys.size, heads.keys.item
+    stored = 1 if heads.latent else heads.kv
 
     def load(rows: Value, token: Value, head: Value, count: int, size: int) -> Value:
         return k.load(rows + token * row_stride(count * size) + head * (4 * size), F32.of(size))
@@ -117,19 +120,23 @@ def append(
         head, start = task % heads.kv, task // heads.kv * TOKEN_RUN
         with k.loop(start, tokens.min(start + TOKEN_RUN)) as token:
             table, (page, slot) = angles + token * (8 * pairs), k.load_row(places, token, 2)
-            page += layer + head * heads.bytes
-            k.prefetch(heads.value(page, 0, slot))
+            page += layer + head * heads.stride
+            if not heads.latent:
+                k.prefetch(heads.value(page, 0, slot))
             with k.when(token.equals(start) | (slot % TOKEN_RUN).equals(0)), k.loop(0, size) as dimension:
                 k.prefetch(heads.key(page, dimension, slot))  # or each of the stores below would wait for memory
             with k.loop(0, heads.group) as member:
                 query = load(q, token, head * heads.group + member, heads.kv * heads.group, size)
                 target = queries + ((head * capacity + token) * heads.group + member) * (4 * size)
                 k.store(target, _rotate(k, query, table, pairs, interleaved) * scale)
-            if fills:
-                key = _rotate(k, load(keys, token, head, heads.kv, size), table, pairs, interleaved)
-                value = load(values, token, head, heads.kv, heads.values.size)
+            if not fills:
+                return
+            with k.when(head < stored):
+                key = _rotate(k, load(keys, token, head, stored, size), table, pairs, interleaved)
                 _store(k, heads.keys, key, scratch, page, slot)
-                _store(k, heads.values, value, heads.value(page, 0, slot), page + heads.keys.bytes, slot)
+                if not heads.latent:
+                    value = load(values, token, head, stored, heads.values.size)
+                    _store(k, heads.values, value, heads.value(page, 0, slot), page + heads.keys.bytes, slot)
                 with k.loop(0, size) as dimension:
                     k.store(
                         heads.key(page, dimension, slot), k.load(scratch + dimension * item, I16 if item == 2 else I8)

@@ -60,6 +60,12 @@ def _slice(op: ops.Slice, plan: Plan) -> None:
 
 
 @lower.register
+def _concatenate(op: ops.Concatenate, plan: Plan) -> None:
+    kernel = rows.concatenate(plan.isa, (op.a.width // op.heads, op.b.width // op.heads), op.heads)
+    plan.step("slice", kernel, plan.per_row(op.a), a=op.a, b=op.b, out=op.outs[0])
+
+
+@lower.register
 def _select(op: ops.Select, plan: Plan) -> None:
     kernel = rows.select(plan.isa, op.x.width)
     plan.step("select", kernel, plan.per_row(op.outs[0]), x=op.x, rows=plan.indices["output"], out=op.outs[0])
@@ -115,6 +121,21 @@ def _linear(op: ops.Linear, plan: Plan) -> None:
 
 
 @lower.register
+def _head_linear(op: ops.HeadLinear, plan: Plan) -> None:
+    """Each head runs as an expert that every token chose."""
+    (heads, outputs, inputs), batch = op.weight.shape, plan.extents[int(op.x.selected)]
+    groups, per_head = plan.memory("groups", 24 * heads), plan.per_row(op.x, heads, heads)
+    x, results = (
+        plan.rows(name, plan.max_tokens * heads, size) for name, size in (("heads", inputs), ("results", outputs))
+    )
+    plan.step("slice", rows.group_by_head(plan.isa, heads, inputs), per_head, batch=batch, x=op.x, groups=groups, out=x)
+    encoded = _encode(plan, x, [op.weight], plan.per_row(op.x, heads), copies=heads)
+    _project(plan, Projection((ops.Dense(op.weight),)), encoded, results, groups, per_head)
+    kernel = rows.join_heads(plan.isa, heads, outputs)
+    plan.step("slice", kernel, plan.per_row(op.x), batch=batch, x=results, out=op.outs[0])
+
+
+@lower.register
 def _route(op: ops.Route, plan: Plan) -> None:
     count = op.scores.width
     plan.reserve_scratch(experts.route_scratch_size(count))
@@ -153,7 +174,10 @@ def _count_token_runs(tokens: int, outputs: int) -> int:
 def _attention(op: ops.Attention, plan: Plan) -> None:
     cache, isa = op.cache, plan.isa
     keys, values = (kv_cache.Part(size, plan.layout.kv_type) for size in (cache.key_size, cache.value_size))
-    heads = kv_cache.Heads(keys, values, cache.heads, op.heads // cache.heads)
+    groups = cache.heads
+    if cache.latent:  # all the query heads share one key, so groups of at least 8 give the threads their tasks
+        groups = max(count for count in range(1, max(op.heads // 8, 1) + 1) if op.heads % count == 0)
+    heads = kv_cache.Heads(keys, values, groups, op.heads // groups, cache.latent)
     tables, items = plan.tables(AttentionTables, cache.group, op.causal)
     pairs, angles = len(op.rope.frequencies) if op.rope else 0, None
     if op.rope:

@@ -75,6 +75,44 @@ def slice_columns(
 
 
 @Kernel
+def concatenate(
+    k: Machine, sizes: tuple[int, int], heads: int, /, first: Value, last: Value, scratch: Value, *,
+    a: Value, b: Value, out: Value,
+) -> None:  # fmt: skip
+    with k.loop(first, last) as row, k.loop(0, heads) as head:
+        target = out + row * row_stride(heads * sum(sizes)) + head * (4 * sum(sizes))
+        for part, size in zip((a, b), sizes, strict=True):
+            _copy(k, part + row * row_stride(heads * size) + head * (4 * size), target, size)
+            target += 4 * size
+
+
+@Kernel
+def group_by_head(
+    k: Machine, heads: int, size: int, /, first: Value, last: Value, scratch: Value, *,
+    batch: Value, x: Value, groups: Value, out: Value,
+) -> None:  # fmt: skip
+    """Tasks are heads. Makes rows [head][token], and for each head a group of `linear.linear`."""
+    tokens = k.load_row(batch, 0, 3)[2]
+    with k.loop(first, last) as head:
+        k.store(groups + head * 24, k.vector([head, head * tokens, tokens]))
+        with k.loop(0, tokens) as token:
+            source = x + token * row_stride(heads * size) + head * (4 * size)
+            _copy(k, source, out + (head * tokens + token) * row_stride(size), size)
+
+
+@Kernel
+def join_heads(
+    k: Machine, heads: int, size: int, /, first: Value, last: Value, scratch: Value, *,
+    batch: Value, x: Value, out: Value,
+) -> None:  # fmt: skip
+    """The inverse of `group_by_head`."""
+    tokens = k.load_row(batch, 0, 3)[2]
+    with k.loop(first, last) as token, k.loop(0, heads) as head:
+        target = out + token * row_stride(heads * size) + head * (4 * size)
+        _copy(k, x + (head * tokens + token) * row_stride(size), target, size)
+
+
+@Kernel
 def select(
     k: Machine, width: int, /, first: Value, last: Value, scratch: Value, *, x: Value, rows: Value, out: Value
 ) -> None:

@@ -4,9 +4,12 @@
 //
 // A warp takes one position at a time, its lanes spread over the head. A block serves SHARE query heads of one KV
 // head, and a long context is split among blocks; the last of those to finish merges their partial results.
+//
+// A LATENT cache has only keys. Whole keys are summed as values, and the first SKIPPED dimensions are dropped.
 
 constexpr int KEY_PER_LANE = (KEY_SIZE + 31) / 32, KEY_WIDE = 32 * KEY_PER_LANE;
-constexpr int PER_LANE = (SIZE + 31) / 32, WIDE = 32 * PER_LANE, UNROLL = 4;
+constexpr int SKIPPED = LATENT ? KEY_SIZE - SIZE : 0;
+constexpr int PER_LANE = (SKIPPED + SIZE + 31) / 32, WIDE = 32 * PER_LANE, UNROLL = 4;
 constexpr int ROUND = WARPS * UNROLL;  // positions that a block takes at once
 constexpr float EMPTY = -1e30f;
 
@@ -49,7 +52,11 @@ struct Cached {  // one KV head's keys, or values, in one page
     }
 };
 
+#if LATENT
+union Head {
+#else
 struct Head {
+#endif
     Cached<KEY_PER_LANE> keys;
     Cached<PER_LANE> values;
 };
@@ -103,7 +110,7 @@ struct Token {
     }
 
     // The work of warp `job`, of JOBS.
-    static constexpr int JOBS = KEY_PER_LANE + PER_LANE;
+    static constexpr int JOBS = KEY_PER_LANE + (LATENT ? 0 : PER_LANE);
     INLINE void append(int kv_head, int job, int lane) const {
         const int run = job < KEY_PER_LANE ? job : job - KEY_PER_LANE, i = 32 * run + lane, slot = position % PAGE;
         const float* k = a.k + (Int)row * padded(a.kv_heads * KEY_SIZE) + kv_head * KEY_SIZE;
@@ -206,7 +213,7 @@ KERNEL(attend, 32 * WARPS) {
     Partial* of_splits = (Partial*)a.partials + (Int)block * gridDim.z * SHARE;
     float value, peak, total;
     for (int i = threadIdx.x; i < SHARE * SIZE; i += blockDim.x) {
-        merge(&of_warps[0][i / SIZE], WARPS, SHARE, i % SIZE, value, peak, total);
+        merge(&of_warps[0][i / SIZE], WARPS, SHARE, SKIPPED + i % SIZE, value, peak, total);
         Partial& mine = of_splits[blockIdx.z * SHARE + i / SIZE];
         if (splits == 1) a.out[row + i] = value / (total + sink(i / SIZE, peak));
         else mine.values[i % SIZE] = value, mine.peak = peak, mine.total = total;

@@ -1,6 +1,7 @@
 """Turns a program's ops into the launches for one shape of batch."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +36,9 @@ def _attention_warps(key_size: int, value_size: int, share: int) -> int:
     return 8 if share * -(-max(key_size, value_size) // 32) * 32 > 512 else 16
 
 
-def attention_source(key_size: int, value_size: int, share: int, q8: bool) -> Source:
+def attention_source(key_size: int, value_size: int, share: int, q8: bool, latent: bool = False) -> Source:
     sizes = (("KEY_SIZE", key_size), ("SIZE", value_size), ("WARPS", _attention_warps(key_size, value_size, share)))
-    return Source("attention.cu", (), (*sizes, ("SHARE", share), ("Q8", q8)))
+    return Source("attention.cu", (), (*sizes, ("SHARE", share), ("Q8", q8), ("LATENT", latent)))
 
 
 def elementwise_source(expression: Expression) -> Source:
@@ -122,6 +123,11 @@ class Lowering:
         self._launch(_ROWS, "slice", (self._count(op.x),), x=op.x, out=op.outs[0], **columns)
 
     @_lower.register
+    def _concatenate(self, op: ops.Concatenate) -> None:
+        sizes = {"first": op.a.width // op.heads, "second": op.b.width // op.heads, "heads": op.heads}
+        self._launch(_ROWS, "concatenate", (self._count(op.a),), a=op.a, b=op.b, out=op.outs[0], **sizes)
+
+    @_lower.register
     def _select(self, op: ops.Select) -> None:
         grid = (self._shape.outputs,)
         self._launch(_ROWS, "select_rows", grid, x=op.x, out=op.outs[0], width=op.x.width, **self._table)
@@ -140,9 +146,18 @@ class Lowering:
         for together in launches + [[projection] for projection in outs if projection not in single]:
             self._matvec({projection: outs[projection] for projection in together}, x, tokens, norm)
 
+    @_lower.register
+    def _head_linear(self, op: ops.HeadLinear) -> None:
+        (heads, outputs, inputs), tokens = op.weight.shape, self._count(op.x)
+        x, results = self._space.rows("heads", inputs, heads), self._space.rows("results", outputs, heads)
+        regroup = functools.partial(self._launch, _ROWS, "regroup", (tokens, heads), 128)
+        regroup(by_token=op.x, by_head=x, size=inputs, joins=False)
+        self._matvec({Projection((ops.Dense(op.weight),)): results}, x, tokens, heads=heads)
+        regroup(by_token=op.outs[0], by_head=results, size=outputs, joins=True)
+
     def _matvec(
         self, outs: dict[Projection, Buffer], x: Buffer, tokens: int, norm: Normalization | None = None,
-        experts: Activations | None = None, copies: int = 1,
+        experts: Activations | None = None, copies: int = 1, heads: int = 1,
     ) -> None:  # fmt: skip
         space, tile, parts, matrices, strips = self._space, 1 if tokens == 1 or experts else 4, [], [], 0
         for projection, out in outs.items():
@@ -152,9 +167,9 @@ class Lowering:
                 parts.append((matrix.buffer, space.vector(layer.bias), out, matrix.strips, operands))
             strips += matrix.strips
         unused = (0, 0, 0, 0, _filled([], ops.MAX_EPILOGUE_OPERANDS))
-        grid, slabs = (strips, -(-tokens // tile)), matrix.slabs
+        grid, slabs = (strips, -(-tokens // tile), heads), matrix.slabs
         # As many warps as stay resident together, each with the same number of slabs.
-        most = min(max(_RESIDENT_WARPS * self._device.processors // (grid[0] * grid[1]), 4), 16 if tile == 1 else 8)
+        most = min(max(_RESIDENT_WARPS * self._device.processors // math.prod(grid), 4), 16 if tile == 1 else 8)
         warps = -(-slabs // -(-slabs // most))
         source = matvec_source(tuple(each.format for each in matrices), tuple(each.epilogue for each in outs), tile)
         self._launch(
@@ -225,7 +240,7 @@ class Lowering:
         share = max(n for n in range(1, most + 1) if group % n == 0 and (n == 1 or n * wide <= 1024))
         blocks, room = op.heads // share, 2 * self._device.processors
         splits = min(max(room // (blocks * tokens), 1), MAX_SPLITS)
-        source = attention_source(*sizes, share, space.layout.kv_type == "q8_0")
+        source = attention_source(*sizes, share, space.layout.kv_type == "q8_0", cache.latent)
         arguments = {
             "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": cache.heads, "group": group,
             "layer": space.layout.offsets[cache], "pages_column": len(COLUMNS) + space.groups.index(cache.group),

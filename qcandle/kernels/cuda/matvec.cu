@@ -124,7 +124,8 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const int columns = a.columns, slabs = padded(columns) / SLAB, token = blockIdx.y * TOKENS;
     if (a.experts) await_inputs();
-    const int used = a.used, expert = a.experts ? (int)a.experts[token / used * padded(used) + token % used] : 0;
+    const int used = a.used, head = blockIdx.z;
+    const int expert = a.experts ? (int)a.experts[token / used * padded(used) + token % used] : head;
     const Int index = expert * part.strips + strip;
     Strip<F> weights(part, index, slabs, lane);
     Strip<Up> up(a.parts[1], GATED ? index : 0, slabs, lane);
@@ -135,7 +136,7 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     for (int slab = warp; slab < slabs; slab += warps) {
         Inputs inputs[TOKENS];
         for (int t = 0; t < TOKENS; t++) {
-            const Int row = min(token + t, (int)a.tokens - 1) / (int)a.copies;
+            const Int row = head * a.tokens + min(token + t, (int)a.tokens - 1) / (int)a.copies;
             inputs[t].load(a.x + row * slabs * SLAB, a.norm, slab * SLAB + 8 * lane, columns, squares[t]);
         }
         if constexpr (!F::FLOAT || !Up::FLOAT) {
@@ -160,7 +161,7 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     __syncthreads();
     for (int t = warp; t < TOKENS && token + t < a.tokens; t += warps) {
         const int row = strip * STRIP + lane;
-        const Int place = (Int)(token + t) * padded(part.strips * STRIP) + row;
+        const Int place = (head * a.tokens + token + t) * padded(part.strips * STRIP) + row;
         float y[Epilogue::OPERANDS] = {}, total = 0;
         for (int i = 1 + GATED; i < Epilogue::OPERANDS; i++) y[i] = part.operands[i - 1 - GATED].at(token + t, row);
         for (int w = 0; w < warps; w++) {
@@ -174,7 +175,8 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
     }
 }
 
-// The grid is (strips of all the parts, tiles of tokens), with at most as many warps as there are slabs.
+// The grid is (strips of all the parts, tiles of tokens, heads), with at most as many warps as there are slabs.
+// With several heads, each has its own matrix, and rows are [head][token].
 KERNEL(matvec, 32 * MAX_WARPS) {
     __shared__ Shared shared;
     const int strip = blockIdx.x, second = a.parts[0].strips, third = second + a.parts[1].strips;

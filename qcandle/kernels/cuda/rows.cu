@@ -39,6 +39,41 @@ KERNEL(slice, 256) {
     EACH(i, kept) a.out[(Int)blockIdx.x * padded(kept) + i] = x[i / count * a.period + i % count];
 }
 
+struct concatenate_arguments {
+    const float* a;
+    const float* b;
+    float* out;
+    Int first;  // values of each head that come from `a`
+    Int second;
+    Int heads;
+};
+
+KERNEL(concatenate, 256) {
+    await_inputs();
+    const int first = a.first, second = a.second, size = first + second;
+    const Int row = blockIdx.x;
+    EACH(i, a.heads * size) {
+        const int head = i / size, at = i % size;
+        a.out[row * padded(a.heads * size) + i] = at < first ? a.a[row * padded(a.heads * first) + head * first + at]
+                                                             : a.b[row * padded(a.heads * second) + head * second + at - first];
+    }
+}
+
+struct regroup_arguments {
+    float* by_token;
+    float* by_head;  // rows are [head][token]
+    Int size;
+    Int joins;  // `by_head` is the source
+};
+
+// The grid is (tokens, heads).
+KERNEL(regroup, 128) {
+    await_inputs();
+    float* joined = a.by_token + (Int)blockIdx.x * padded(gridDim.y * a.size) + blockIdx.y * a.size;
+    float* own = a.by_head + ((Int)blockIdx.y * gridDim.x + blockIdx.x) * padded(a.size);
+    EACH(i, a.size) (a.joins ? joined : own)[i] = (a.joins ? own : joined)[i];
+}
+
 struct select_rows_arguments {
     const float* x;
     const Int* table;

@@ -43,7 +43,9 @@ def _program() -> Program:
     x = x + g.linear(silu(gate) * up, dense(256))
     routing = g.route(g.split(embedded, 4, 252)[0], Router(2))  # exact scores, so that rounding changes no choice
     mixed = g.experts(embedded, routing, [dense(4, 256)], silu, dense(4, 256))
-    return g.finish(x=x, scanned=scanned, mixed=mixed)
+    queries = g.concatenate(g.split(embedded, 16, 240)[0], g.head_linear(embedded, dense(1, 32).weight))
+    latent = g.attention(queries, g.split(embedded, 48, 208)[0], None, KVCache(1, 48, 32, latent=True))
+    return g.finish(x=x, scanned=scanned, mixed=mixed, latent=latent)
 
 
 def _results(backend: Backend) -> list[np.ndarray]:

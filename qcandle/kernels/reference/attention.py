@@ -1,4 +1,4 @@
-"""What attention computes. A page is float32 [positions, heads, key size + value size]."""
+"""What attention computes. A page is float32 [positions, heads, the key and then any value]."""
 
 from collections.abc import Mapping
 
@@ -59,9 +59,10 @@ def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray
 def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KVType) -> np.ndarray:
     cache, positions, outs = op.cache, np.array(batch.positions), []
     q, entries = rotate(values[op.q], op, positions), None
-    if op.k and op.v:
-        k, v = rotate(values[op.k], op, positions), values[op.v].reshape(len(q), cache.heads, -1)
-        entries = np.concatenate([as_cached(k, kv_type), as_cached(v, kv_type)], -1)
+    if op.k:
+        entries = as_cached(rotate(values[op.k], op, positions), kv_type)
+        if op.v:
+            entries = np.concatenate([entries, as_cached(values[op.v].reshape(len(q), cache.heads, -1), kv_type)], -1)
     for span, row in batch.placed_spans():
         pages = span.pages[cache.group]
         if entries is not None:
@@ -71,6 +72,6 @@ def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KV
         first = max(0, span.start + 1 - (cache.window or span.end)) // PAGE
         kept = np.concatenate([blocks[page][cache] for page in pages[first:]])[: span.end - first * PAGE]
         weights = attention_weights(op, q[row : row + len(span.tokens)], kept[..., : cache.key_size])
-        mixed = weights @ kept[..., cache.key_size :].transpose(1, 0, 2)[:, None]
+        mixed = weights @ kept[..., -cache.value_size :].transpose(1, 0, 2)[:, None]
         outs.append(mixed.transpose(2, 0, 1, 3).reshape(len(span.tokens), -1))
     return np.concatenate(outs)

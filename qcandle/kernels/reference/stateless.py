@@ -93,6 +93,12 @@ def run(op: Op, values: Values, batch: Batch) -> list[np.ndarray]:
         case ops.Slice():
             runs = values[op.x].reshape(-1, op.period)[:, op.start : op.start + op.count]
             return [runs.reshape(-1, op.outs[0].width)]
+        case ops.Concatenate():
+            parts = [values[part].reshape(-1, part.width // op.heads) for part in (op.a, op.b)]
+            return [np.hstack(parts).reshape(-1, op.outs[0].width)]
+        case ops.HeadLinear():
+            heads = np.hsplit(values[op.x], op.weight.shape[0])
+            return [np.hstack([dense(x, op.head(index)) for index, x in enumerate(heads)])]
         case ops.Select():
             return [values[op.x][batch.output_rows]]
         case ops.Linear():
