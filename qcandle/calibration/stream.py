@@ -118,7 +118,7 @@ class Stream:
             heads = enumerate(np.hsplit(self.values[op.x], op.weight.shape[0]))
             results = [np.hstack([self._part(Projection((op.head(index),)), x, visit) for index, x in heads])]
         else:
-            results = self._on_sequences(op) if op.needs_every_row else self._on_rows(op, self.values)
+            results = self._on_sequences(op) if op.needs_every_row or op.states else self._on_rows(op, self.values)
         self.values |= zip(op.outs, results, strict=True)
 
     def keep(self, live: list[Activations]) -> None:

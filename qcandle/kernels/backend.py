@@ -1,11 +1,12 @@
 """What a backend is given, and what it must do."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
+from qcandle.program.ops import Activations, Lookup
 from qcandle.program.program import Program
 from qcandle.program.state import Group, StateLayout
 
@@ -49,6 +50,19 @@ class Batch:
     def placed_spans(self) -> Iterator[tuple[Span, int]]:
         """Each with its first row."""
         return zip(self.spans, self.first_rows, strict=True)
+
+    def selected(self) -> "Batch":
+        """Only the tokens that want an output, for the ops that read a cache and write none."""
+        spans = (span for span in self.spans if span.outputs)
+        return Batch([replace(s, tokens=s.tokens[-s.outputs :], start=s.end - s.outputs, states=()) for s in spans])
+
+    def look_up(self, op: Lookup) -> np.ndarray:
+        return op.rows(self.tokens if op.index == "token" else self.positions)
+
+    def supplied(self, inputs: Mapping[str, Activations], lookups: list[Lookup]) -> dict[Activations, np.ndarray]:
+        """The values that a backend copies in before it runs a step."""
+        values = {value: self.inputs[name] for name, value in inputs.items()}
+        return values | {op.outs[0]: self.look_up(op) for op in lookups}
 
 
 class BlockStorage(Protocol):

@@ -93,6 +93,8 @@ class Benchmark:
             work.tokens * work.sequences,
             work.tokens if decoding else -(-work.tokens * work.sequences // batch),
         )
+        if op.outs[0].selected and not decoding:
+            tokens = steps = work.sequences
         depth, layout = work.depth + work.tokens / 2, self._engine.backend.layout
         if op.states and label != "rope and cache":
             read, operations = steps * work.sequences * layout.read_bytes(op.states[0], depth), 0.0
@@ -101,8 +103,6 @@ class Benchmark:
             elif isinstance(op, LinearAttention):
                 operations = 7 * op.key_size * op.v.width
             return {"read": read, "float32": tokens * operations}
-        if op.outs[0].selected and not decoding:
-            tokens = steps = work.sequences
         demand = {"read": 0.0, "int8": 0.0, "float32": 0.0}
         for matrix in op.matrices:
             if label == f"matmul {matrix.format.name}":

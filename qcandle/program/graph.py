@@ -53,6 +53,16 @@ class Graph:
     def embed_positions(self, table: Tensor) -> Node:
         return self.record(ops.Embed, [table.columns], table, "position", 1.0)[0]
 
+    def embed_mapped(self, table: Tensor) -> Node:
+        """For a table that is too large to load: each step reads its rows from the file."""
+        return self.record(ops.Lookup, [table.columns], table.gather, "token")[0]
+
+    def of_positions(self, function: Callable[[list[int]], np.ndarray]) -> Node:
+        """One value for each token, from float32 [tokens, 1]. Layers that ask for the same function share it."""
+        known = (op.outs[0] for op in self._ops if isinstance(op, ops.Lookup) and op.rows == function)
+        value = next(known, None) or self.record(ops.Lookup, [1], function, "position")[0].value
+        return Node(1, self._store, value)
+
     def rms_norm(self, x: Node, weight: np.ndarray, eps: float) -> Node:
         """Normalizes each head on its own when `weight` is as long as a head."""
         return self._norm(x, Normalization(weight, eps))

@@ -78,7 +78,7 @@ class Op:
     outs: tuple[Activations, ...]
     layer: int = field(default=-1, kw_only=True)  # -1 before the first; what follows the last counts as one more
 
-    needs_every_row: ClassVar[bool] = False  # it mixes rows, or depends on where a row is in its sequence
+    needs_every_row: ClassVar[bool] = False  # it cannot be run for only the tokens that want an output
 
     inputs: tuple[Activations, ...] = field(init=False, repr=False)
     matrices: tuple[Tensor, ...] = field(init=False, repr=False)
@@ -118,6 +118,16 @@ class Embed(Op):
     table: Tensor
     index: Literal["token", "position"]
     scale: float
+
+    needs_every_row = True
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Op):
+    """Rows that the host makes from the tokens' ids or positions before each step, so a backend holds no table."""
+
+    rows: Callable[[list[int]], np.ndarray]  # float32 [tokens, width]
+    index: Literal["token", "position"]
 
     needs_every_row = True
 
@@ -197,7 +207,9 @@ class Attention(Op):
     causal: bool = True  # otherwise a token sees its whole sequence, which must come in one step
     sinks: np.ndarray | None = None  # a score for each query head, which joins the softmax and has no value
 
-    needs_every_row = True
+    @property
+    def needs_every_row(self) -> bool:  # type: ignore[override]
+        return self.k is not None
 
     @property
     def heads(self) -> int:

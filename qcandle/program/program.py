@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from qcandle.program.ops import Activations, Attention, Embed, Experts, Op
+from qcandle.program.ops import Activations, Attention, Embed, Experts, Lookup, Op
 from qcandle.program.state import State, StateLayout
 from qcandle.quant.tensor import Tensor
 
@@ -41,6 +41,10 @@ class Program:
         return list(dict.fromkeys(state for op in self.ops for state in op.states))
 
     @property
+    def lookups(self) -> list[Lookup]:
+        return [op for op in self.ops if isinstance(op, Lookup)]
+
+    @property
     def matrices(self) -> list[Tensor]:
         """Each once, so a tied embedding counts once."""
         return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
@@ -67,16 +71,17 @@ class Program:
 
     def plan_buffers(self) -> dict[Activations, int]:
         """A buffer number for each value. Values share one only if they have one width and are never live together."""
-        plan = {value: number for number, value in enumerate(self.inputs.values())}
+        early = [op.outs[0] for op in self.lookups]  # written before the first op runs
+        plan = {value: number for number, value in enumerate([*self.inputs.values(), *early])}
         widths, busy = [value.width for value in plan], set(plan.values())
         for op, live in self.live_values():
-            for value in op.outs:
+            for value in (value for value in op.outs if value not in plan):
                 free = (number for number, width in enumerate(widths) if width == value.width and number not in busy)
                 plan[value] = next(free, len(widths))
                 if plan[value] == len(widths):
                     widths.append(value.width)
                 busy.add(plan[value])
-            busy = {plan[value] for value in live}
+            busy = {plan[value] for value in (*live, *early)}
         return plan
 
     def split_points(self) -> list[int]:

@@ -85,6 +85,12 @@ class Tensor:
         """float32 [stop - start, columns]."""
         return codec.dequantize(self.format, self.read(start, stop))
 
+    def gather(self, rows: list[int]) -> np.ndarray:
+        """float32 [rows, columns]. None of the tensor stays in memory."""
+        data = np.concatenate([self.read(row, row + 1) for row in rows])
+        self.release(min(rows), max(rows) + 1)
+        return codec.dequantize(self.format, data)
+
     def dequantize(self) -> np.ndarray:
         values = np.empty((self.rows, self.columns), np.float32)
         for start, stop in self.slabs():

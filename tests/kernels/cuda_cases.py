@@ -42,6 +42,10 @@ def test_embedding(format):
     check(programs.embedding(format), [71], 2e-7, tokens=list(range(71)))
 
 
+def test_lookups():
+    check(programs.lookups(Q6_K), [1, 2, 20], 2e-7)
+
+
 @each_format
 def test_fused_product(format):
     check(programs.product(format), [1, 1, 2, 5], 1e-5, tokens=list(range(9)))
@@ -62,6 +66,12 @@ def test_norms_activations_and_sums(center, activation):
 def test_attention(name, kv_type):
     pieces = [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30] if ON_GPU else [1, 2, 126, 1, 2]
     check(programs.attention(**programs.ATTENTIONS[name]), pieces, 1e-3, kv_type)
+
+
+def test_a_shared_cache_is_read_only_for_the_tokens_that_want_an_output():
+    program = programs.attention(**programs.ATTENTIONS["wide values, shared"], window=40)
+    backends = CudaBackend(program, device()), ReferenceBackend(program)
+    assert relative_error(*(programs.last_rows(program, backend) for backend in backends)) < 1e-3
 
 
 @pytest.mark.parametrize("router", programs.ROUTERS)

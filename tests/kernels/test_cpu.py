@@ -30,6 +30,10 @@ def test_embedding(format):
     check(programs.embedding(format), [71], 1e-7, tokens=list(range(71)))
 
 
+def test_lookups():
+    check(programs.lookups(Q6_K), [1, 2, 20], 1e-7)
+
+
 @each_format
 def test_product(format):
     check(programs.product(format), [1, 1, 2, 3, 5, 8, 9, 13, 29], 2e-6, tokens=list(range(71)))
@@ -53,6 +57,15 @@ def test_norms_activations_and_sums(center, activation):
 @pytest.mark.parametrize("name", programs.ATTENTIONS)
 def test_attention(name, kv_type):
     check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, kv_type)
+
+
+@pytest.mark.parametrize("backend", [ReferenceBackend, CpuBackend])
+def test_a_shared_cache_is_read_only_for_the_tokens_that_want_an_output(backend):
+    program = programs.attention(**programs.ATTENTIONS["wide values, shared"], window=40)
+    assert [op.outs[0].selected for op in program.ops if op.states] == [False, True]
+    steps = [[(count, count) for count in counts] for counts in ((9, 70, 3), (1, 2, 1), (1, 66, 1))]
+    wanted = programs.last_rows(program, backend(program), steps)[np.r_[7:9, 79:82, 86, 133:153]]
+    assert relative_error(programs.last_rows(program, backend(program)), wanted) <= 1e-6 * (backend is not CpuBackend)
 
 
 @pytest.mark.parametrize("router", programs.ROUTERS)

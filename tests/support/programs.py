@@ -37,6 +37,14 @@ def embedding(format):
     return g.finish(out=g.embed(random_tensor(format, (VOCABULARY, columns_for(format))), 3.0))
 
 
+def lookups(format):
+    """The second comes after an op whose output is as wide, and is no longer needed."""
+    g = Graph()
+    x = g.embed_mapped(random_tensor(format, (VOCABULARY, 256)))
+    x = g.split(g.split(x, 1, 255)[0] * x, 64, 192)[0]
+    return g.finish(out=x * g.of_positions(lambda positions: np.float32(positions)[:, None] + 1))
+
+
 def product(format, matrix=None):
     """Its inputs are exact in int8, so it can be held to float32's accuracy."""
     g, columns = Graph(), columns_for(format)
@@ -175,6 +183,17 @@ def packed(program, backend, lengths):
     """The results for different texts of these lengths, fed together."""
     feeds = [Feed(Sequence(), TOKENS[start : start + length], length) for start, length in enumerate(lengths)]
     return np.concatenate(Engine(program, backend, max(lengths)).step(feeds))
+
+
+def last_rows(
+    program, backend, steps=(((9, 2), (70, 0), (3, 3)), ((1, 0), (2, 0), (1, 0)), ((1, 1), (66, 20), (1, 0)))
+):
+    """Three sequences, which in each step get so many tokens, of which so many want an output."""
+    engine, sequences, results = Engine(program, backend, len(TOKENS)), [Sequence() for _ in range(3)], []
+    for step in steps:
+        pairs = zip(sequences, step, strict=True)
+        results += engine.step([Feed(each, TOKENS[count : 2 * count], outputs) for each, (count, outputs) in pairs])
+    return np.concatenate(results)
 
 
 def expected(program, count, kv_type="f16", tokens=TOKENS):

@@ -28,7 +28,7 @@ class CpuBackend:
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
         self.program, self.layout = program, StateLayout(program.states, kv_type)
-        self.blocks = Blocks(self.layout)
+        self.blocks, self._lookups = Blocks(self.layout), program.lookups
         matrices = load_matrices(program.matrices, self.isa, self.threads)
         self._plan, self._owners = Plan(program, matrices, self.layout, self.isa, max_tokens), list[Op]()
         for op in program.ops:
@@ -44,10 +44,11 @@ class CpuBackend:
         for name, values in (("token", batch.tokens), ("position", batch.positions), ("output", batch.output_rows)):
             plan.indices[name][: len(values)] = values
         plan.extents[:, 2] = sizes
-        for rope, angles in plan.angles.items():
-            angles[: sizes[0]] = rope.table(plan.indices["position"][: sizes[0]])
-        for name, value in self.program.inputs.items():
-            plan.buffer(value)[: sizes[value.selected], : value.width] = batch.inputs[name]
+        for (rope, selected), angles in plan.angles.items():
+            positions = plan.indices["position"][batch.output_rows if selected else slice(sizes[0])]
+            angles[: len(positions)] = rope.table(positions)
+        for value, given in batch.supplied(self.program.inputs, self._lookups).items():
+            plan.buffer(value)[: sizes[value.selected], : value.width] = given
         counts = [
             count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, self._enough_items)
             for count in plan.counts.values()
@@ -62,4 +63,4 @@ class CpuBackend:
 
     def close(self) -> None:
         self._stop()
-        del self._plan, self._pool, self.blocks, self.program, self._owners
+        del self._plan, self._pool, self.blocks, self.program, self._owners, self._lookups

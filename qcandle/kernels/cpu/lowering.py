@@ -32,6 +32,11 @@ def _embed(op: ops.Embed, plan: Plan) -> None:
     )  # fmt: skip
 
 
+@lower.register
+def _lookup(op: ops.Lookup, plan: Plan) -> None:
+    """The backend copies its rows in."""
+
+
 def _norm_arguments(plan: Plan, norm: Normalization | None) -> dict[str, Any]:
     if norm is None:
         return {"weight": None, "bias": None, "eps": 0.0}
@@ -166,31 +171,28 @@ def _experts(op: ops.Experts, plan: Plan) -> None:
     plan.step("route", kernel, plan.per_row(op.x), x=results, rows=order, weights=op.weights, out=op.outs[0])
 
 
-def _count_token_runs(tokens: int, outputs: int) -> int:
-    return -(-tokens // kv_cache.TOKEN_RUN)
-
-
 @lower.register
 def _attention(op: ops.Attention, plan: Plan) -> None:
-    cache, isa = op.cache, plan.isa
+    cache, isa, selected = op.cache, plan.isa, op.q.selected
     keys, values = (kv_cache.Part(size, plan.layout.kv_type) for size in (cache.key_size, cache.value_size))
     groups = cache.heads
     if cache.latent:  # all the query heads share one key, so groups of at least 8 give the threads their tasks
         groups = max(count for count in range(1, max(op.heads // 8, 1) + 1) if op.heads % count == 0)
     heads = kv_cache.Heads(keys, values, groups, op.heads // groups, cache.latent)
-    tables, items = plan.tables(AttentionTables, cache.group, op.causal)
+    tables, items = plan.tables(AttentionTables, cache.group, op.causal, selected)
+    runs = plan.count(("token runs", selected), lambda *sizes: -(-sizes[selected] // kv_cache.TOKEN_RUN))
     pairs, angles = len(op.rope.frequencies) if op.rope else 0, None
     if op.rope:
-        memory = plan.memory(op.rope, 8 * pairs * plan.max_tokens)
-        angles = plan.angles[op.rope] = memory.view(np.float32).reshape(-1, 2, pairs)
+        memory = plan.memory((op.rope, selected), 8 * pairs * plan.max_tokens)
+        angles = plan.angles[op.rope, selected] = memory.view(np.float32).reshape(-1, 2, pairs)
     queries = plan.memory("queries", 4 * plan.max_tokens * op.q.width)
     partials = plan.memory("partials", tables.partials * op.heads * attention.partial_size(heads))
     common = {"queries": queries, "capacity": plan.max_tokens, "layer": plan.layout.offsets[cache]}
     plan.reserve_scratch(attention.scratch_size(heads))
     plan.step(
         "rope and cache", kv_cache.append(isa, heads, pairs, bool(op.rope and op.rope.interleaved), op.k is not None),
-        plan.count("token runs", _count_token_runs), heads.kv, q=op.q, keys=op.k, values=op.v, angles=angles,
-        batch=plan.extents[0], places=tables.places, scale=float(op.scale), **common,
+        runs, heads.kv, q=op.q, keys=op.k, values=op.v, angles=angles,
+        batch=plan.extents[int(selected)], places=tables.places, scale=float(op.scale), **common,
     )  # fmt: skip
     plan.step(
         "attention", attention.attend(isa, heads, bool(op.cap)), items, heads.kv, items=tables.items,

@@ -35,7 +35,7 @@ class Plan:
         # and for the selected ones.
         self.indices = {name: integers(max_tokens) for name in ("token", "position", "output")}
         self.extents = integers(2, 3)
-        self.angles: dict[Rope, np.ndarray] = {}
+        self.angles: dict[tuple[Rope, bool], np.ndarray] = {}  # for all the tokens, or the selected ones
         self.counts: dict[Hashable, Count | Tables] = {}
 
     def reserve_scratch(self, size: int) -> None:

@@ -28,7 +28,8 @@ class Tables(Protocol):
 class AttentionTables:
     """For all the layers of one group. Short spans are split by segment if there would be too few items."""
 
-    def __init__(self, max_tokens: int, group: Group, causal: bool) -> None:
+    def __init__(self, max_tokens: int, group: Group, causal: bool, selected: bool) -> None:
+        self._selected = selected
         self._group, self._causal, self.reach = group, causal, min(group.window or NO_WINDOW, NO_WINDOW)
         self.partials = max_tokens + SPARE_PARTIALS
         self.places, self.merges = integers(max_tokens, 2), integers(max_tokens, 3)
@@ -36,6 +37,9 @@ class AttentionTables:
         self._page_lists: list[np.ndarray] = []
 
     def fill(self, batch: Batch, addresses: Mapping[int, int], enough_items: int) -> int:
+        batch = batch.selected() if self._selected else batch
+        if not batch.spans:
+            return 0
         self._page_lists, items, places, merges = [], [], [], []
         partial, spare = 0, SPARE_PARTIALS if len(batch.spans) < enough_items else 0
         for span, row in batch.placed_spans():

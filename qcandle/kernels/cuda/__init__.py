@@ -32,15 +32,15 @@ class CudaBackend:
     def __init__(self, program: Program, device: Device, kv_type: KVType = "f16", max_tokens: int = MAX_TOKENS) -> None:
         self.device, self.max_tokens, self._gpu, self.program = device.name, max_tokens, device, program
         self._space = Workspace(device, program, kv_type, max_tokens)
-        self.layout, self.blocks = self._space.layout, self._space.blocks
+        self.layout, self.blocks, self._lookups = self._space.layout, self._space.blocks, program.lookups
         self._launches: dict[Shape, list[Callable[[], None]]] = {}
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         space, outputs = self._space, {}
         shape = space.describe(batch)
-        for name, value in self.program.inputs.items():
-            rows = np.zeros((len(batch.inputs[name]), padded(value.width)), np.float32)
-            rows[:, : value.width] = batch.inputs[name]
+        for value, given in batch.supplied(self.program.inputs, self._lookups).items():
+            rows = np.zeros((len(given), padded(value.width)), np.float32)
+            rows[:, : value.width] = given
             self._gpu.upload(space.buffer(value).address, rows)
         for launch in self._launches_for(shape):
             launch()
@@ -51,7 +51,7 @@ class CudaBackend:
         return outputs
 
     def close(self) -> None:
-        del self._space, self._launches, self.blocks, self.program
+        del self._space, self._launches, self.blocks, self.program, self._lookups
         self._gpu.release()
 
     def _launches_for(self, shape: Shape) -> list[Callable[[], None]]:

@@ -80,6 +80,7 @@ struct attend_arguments {
     Int interleaved;
     Int window;
     Int causal;
+    Int selected;  // the rows are those of the tokens that want an output
     Int appends;  // every token is of another sequence, so `attend` can do the work of `append`
     Real magnitude;
     Real scale;
@@ -94,6 +95,7 @@ struct Token {
 
     INLINE Token(const attend_arguments& a, int row) : a(a), row(row) {
         const Int* entry = a.table + row * a.table_stride;
+        if (a.selected) entry = a.table + entry[OUTPUT_ROW] * a.table_stride;
         position = entry[POSITION], pages = (Byte* const*)entry[a.pages_column];
         end = a.causal ? position + 1 : entry[SPAN_END];
     }

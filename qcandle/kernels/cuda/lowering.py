@@ -87,6 +87,10 @@ class Lowering:
             scale=float(op.scale),
         )  # fmt: skip
 
+    @_lower.register
+    def _lookup(self, op: ops.Lookup) -> None:
+        """The backend uploads its rows."""
+
     def _normalize(self, x: Activations, norm: Normalization, out: Buffer) -> Buffer:
         run, vector = len(norm.weight), self._space.vector
         self._launch(
@@ -234,7 +238,7 @@ class Lowering:
 
     @_lower.register
     def _attention(self, op: ops.Attention) -> None:
-        space, tokens, cache, rope = self._space, self._shape.tokens, op.cache, op.rope
+        space, tokens, cache, rope = self._space, self._count(op.q), op.cache, op.rope
         group, sizes = op.heads // cache.heads, (cache.key_size, cache.value_size)
         most, wide = 4 if tokens > FUSED_TOKENS else 1, -(-max(sizes) // 32) * 32
         share = max(n for n in range(1, most + 1) if group % n == 0 and (n == 1 or n * wide <= 1024))
@@ -250,7 +254,7 @@ class Lowering:
             "frequencies": rope and space.vector(rope.frequencies), "pairs": rope and len(rope.frequencies),
             "interleaved": rope and rope.interleaved, "magnitude": float(rope.magnitude if rope else 1),
             "appends": bool(op.k) and self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),
-            **self._table,
+            "selected": op.q.selected, **self._table,
         }  # fmt: skip
         if op.k and not self._shape.one_each:
             self._launch(source, "append", (tokens, cache.heads), 64, **arguments)

@@ -57,6 +57,9 @@ def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray
 
 
 def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KVType) -> np.ndarray:
+    batch = batch.selected() if op.q.selected else batch
+    if not batch.spans:
+        return np.empty((0, op.outs[0].width), np.float32)
     cache, positions, outs = op.cache, np.array(batch.positions), []
     q, entries = rotate(values[op.q], op, positions), None
     if op.k:

@@ -86,6 +86,8 @@ def run(op: Op, values: Values, batch: Batch) -> list[np.ndarray]:
         case ops.Embed():
             rows = batch.tokens if op.index == "token" else batch.positions
             return [np.vstack([op.table.floats(row, row + 1) for row in rows]) * np.float32(op.scale)]
+        case ops.Lookup():
+            return [batch.look_up(op)]
         case ops.Norm():
             return [normalize(values[op.x], op.norm)]
         case ops.Elementwise():
