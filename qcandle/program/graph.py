@@ -148,12 +148,36 @@ class Graph:
     ) -> Node:
         """See `ops.LinearAttention`. Head counts follow from the widths."""
         heads = decay.width
-        check_equal("the queries and keys", q.width, k.width)
-        check_equal("the recurrent heads", 0, k.width % key_size, heads * key_size % k.width, v.width % heads)
+        state = _matrices(q, k, v, heads, key_size)
         check_equal("the recurrent gates", heads, beta.width if beta else heads)
-        state = RecurrentState(heads * key_size * whole_stripes(v.width // heads))
         inputs = (q.value, k.value, v.value, decay.value, beta and beta.value)
-        return self.record(ops.LinearAttention, [v.width], *inputs, key_size, tiled, state)[0]
+        return self.record(ops.LinearAttention, [v.width], *inputs, key_size, tiled, state, heads)[0]
+
+    def gated_linear_attention(
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        decay: Node | np.ndarray,
+        key_size: int,
+        bonus: np.ndarray,
+        *,
+        removal: tuple[Node, Node] | None = None,
+        delayed: bool = False,
+    ) -> list[Node]:
+        """`ops.LinearAttention` with a decay for each key dimension: its output, and each head's bonus."""
+        heads = max(k.width // key_size, 1)
+        state = _matrices(q, k, v, heads, key_size)
+        inputs = (q.value, k.value, v.value, decay.value if isinstance(decay, Node) else decay)
+        pair = removal and tuple(node.value for node in removal)
+        check_equal("the recurrent gates", k.width, *map(ops.width_of, (inputs[3], bonus, *(pair or ()))))
+        fields = (None, key_size, False, state, heads, pair, delayed, bonus.ravel())
+        return self.record(ops.LinearAttention, [v.width, heads], *inputs, *fields)
+
+    def decaying_average(self, k: Node, v: Node, decay: np.ndarray, bonus: np.ndarray) -> Node:
+        check_equal("the channels of an average", k.width, v.width, len(decay), len(bonus))
+        state = RecurrentState(3 * whole_stripes(k.width))
+        return self.record(ops.DecayingAverage, [k.width], k.value, v.value, decay, bonus, state)[0]
 
     def route(
         self, scores: Node, router: Router, bias: np.ndarray | None = None, scale: np.ndarray | float = 1.0
@@ -194,6 +218,13 @@ class Graph:
         check_equal("a norm", 0, x.width % len(norm.weight))
         check_equal("a norm's bias", len(norm.weight), len(norm.weight if norm.bias is None else norm.bias))
         return self.record(ops.Norm, [x.width], x.value, norm)[0]
+
+
+def _matrices(q: Node, k: Node, v: Node, heads: int, key_size: int) -> RecurrentState:
+    """The state of linear attention."""
+    check_equal("the queries and keys", q.width, k.width)
+    check_equal("the recurrent heads", 0, k.width % key_size, heads * key_size % k.width, v.width % heads)
+    return RecurrentState(heads * key_size * whole_stripes(v.width // heads))
 
 
 def _check_layers(width: int, layers: Iterable[Dense]) -> None:

@@ -232,23 +232,28 @@ class LinearAttention(Op):
     """Each head keeps a matrix S [key size, value size]. For each token, S = decay * S + outer(k, v); out = q @ S.
 
     With `beta` this is the gated delta rule (Yang et al., "Gated Delta Networks", 2024): v becomes
-    beta * (v - k @ (decay * S)). Without, it is Mamba-2's selective scan.
+    beta * (v - k @ (decay * S)). Without, it is Mamba-2's selective scan. With a decay for each key dimension, which
+    is a row of S, it is RWKV's from version 5 on (Peng et al., "Eagle and Finch", 2024, and "RWKV-7 Goose", 2025).
     """
 
     q: Activations
     k: Activations
     v: Activations
-    decay: Activations  # one value for each head
+    decay: Operand  # one value for each head, or for each key dimension of each head
     beta: Activations | None
     key_size: int
     tiled: bool  # head h has the queries and keys of key head h % key_heads; otherwise h // (heads / key_heads)
     state: RecurrentState
+    heads: int
+    removal: tuple[Activations, Activations] | None = None  # a and b, shaped as k: S also loses outer(b, a @ old S)
+    delayed: bool = False  # out = q @ old S
+    bonus: np.ndarray | None = None  # shaped as k. A second output has sum(q * bonus * k) for each head
 
     needs_every_row = True
 
     @property
-    def heads(self) -> int:
-        return self.decay.width
+    def decays_by_key(self) -> bool:
+        return width_of(self.decay) > self.heads
 
     @property
     def key_heads(self) -> int:
@@ -257,6 +262,22 @@ class LinearAttention(Op):
     @property
     def value_size(self) -> int:
         return self.v.width // self.heads
+
+
+@dataclass(frozen=True, eq=False)
+class DecayingAverage(Op):
+    """RWKV-4's WKV (Peng et al., 2023): for each channel, the weighted mean of the values so far.
+
+    The log of a token's weight is its k + `bonus` at that token, k at the next, and `decay` less at each after that.
+    """
+
+    k: Activations
+    v: Activations
+    decay: np.ndarray
+    bonus: np.ndarray
+    state: RecurrentState
+
+    needs_every_row = True
 
 
 @dataclass(frozen=True)

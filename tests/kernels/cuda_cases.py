@@ -102,6 +102,11 @@ def test_convolution_and_linear_attention(name):
     check(programs.recurrent(**programs.RECURRENCES[name]), [1, 2, 20, 1], 1e-5)
 
 
+@pytest.mark.parametrize("name", programs.RWKV_RECURRENCES)
+def test_rwkv_recurrences(name):
+    check(programs.RWKV_RECURRENCES[name](), [1, 2, 20, 1], 1e-5)
+
+
 def test_bidirectional_attention_over_packed_texts():
     program, lengths = programs.attention(32, 4, 2, causal=False), [5, 1, 70]
     actual = programs.packed(program, CudaBackend(program, device()), lengths)

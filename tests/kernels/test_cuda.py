@@ -42,6 +42,8 @@ def specializations():
     yield lowering.elementwise_source(programs.elementwise(functions.softplus).ops[-1].expression)
     yield from (lowering.route_source(256, groups) for groups in (1, 8))
     yield from map(lowering.recurrent_source, (4, 128))
+    yield lowering.recurrent_source(64, by_key=True, removal=True, bonus=True)
+    yield lowering.recurrent_source(64, by_key=True, delayed=True, bonus=True)
     yield Source("rows.cu")
 
 

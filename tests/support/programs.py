@@ -133,6 +133,31 @@ RECURRENCES = {
     "ragged scan": {"key_size": 11, "value_size": 37, "heads": 4, "key_heads": 2, "taps": 2, "delta_rule": False},
 }
 
+
+def gated_recurrence(key_size, value_size, heads, removal=False, delayed=False, constant_decay=False):
+    g, width = Graph(), heads * key_size
+    q, k, a, rate, decay = (_inputs(g, width, seed) for seed in range(5))
+    a, decay = g.l2_norm(a, key_size, 1e-6), _vector(width, 1) / 1.5 if constant_decay else sigmoid(decay + 2.0)
+    settings = {"removal": (a, a * sigmoid(rate)) if removal else None, "delayed": delayed}
+    v = _inputs(g, heads * value_size, 5)
+    out, bonus = g.gated_linear_attention(q, k, v, decay, key_size, _vector(width, 2), **settings)
+    return g.finish(out=out + bonus * v)
+
+
+def decaying_average(channels=531):
+    """Its keys go far beyond what `exp` can hold, in both directions."""
+    g = Graph()
+    k, v = _inputs(g, channels) * np.geomspace(0.1, 200, channels, dtype=np.float32), _inputs(g, channels, 1)
+    return g.finish(out=g.decaying_average(k, v, _vector(channels, 2) - 0.5, _vector(channels, 3)))
+
+
+RWKV_RECURRENCES = {
+    "removal": lambda: gated_recurrence(64, 64, 3, removal=True),
+    "ragged removal": lambda: gated_recurrence(11, 37, 2, removal=True),
+    "delayed": lambda: gated_recurrence(12, 12, 3, delayed=True, constant_decay=True),
+    "average": decaying_average,
+}
+
 ROUTERS = {
     "softmax": (Router(3, normalize=False), None, 1.0),
     "normalized": (Router(3), None, _vector(12, 1)),

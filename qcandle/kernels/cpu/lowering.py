@@ -224,5 +224,20 @@ def _convolution(op: ops.Convolution, plan: Plan) -> None:
 @lower.register
 def _linear_attention(op: ops.LinearAttention, plan: Plan) -> None:
     heads = recurrent.Heads(op.heads, op.key_heads, op.key_size, op.value_size, op.tiled)
-    kernel, tasks = recurrent.linear_attention(plan.isa, heads, op.beta is not None), heads.count * heads.stripes
-    _scan(plan, op, "linear attention", kernel, tasks, q=op.q, keys=op.k, values=op.v, decay=op.decay, beta=op.beta)
+    rule = recurrent.Rule(bool(op.beta), op.decays_by_key, bool(op.removal), op.delayed, op.bonus is not None)
+    (decay, decay_stride), (a, b) = plan.operands((op.decay,))[0].tolist(), op.removal or (None, None)
+    _scan(
+        plan, op, "linear attention", recurrent.linear_attention(plan.isa, heads, rule), heads.count * heads.stripes,
+        q=op.q, keys=op.k, values=op.v, decay=decay, decay_stride=decay_stride, beta=op.beta, a=a, b=b,
+        bonus=plan.vectors(op.bonus, op.k.width), bonuses=op.outs[-1],
+    )  # fmt: skip
+
+
+@lower.register
+def _decaying_average(op: ops.DecayingAverage, plan: Plan) -> None:
+    channels = op.k.width
+    _scan(
+        plan, op, "decaying average", recurrent.decaying_average(plan.isa, channels),
+        -(-channels // recurrent.CHANNEL_RUN), keys=op.k, values=op.v, decay=plan.vectors(op.decay, channels),
+        bonus=plan.vectors(op.bonus, channels),
+    )  # fmt: skip

@@ -1,19 +1,21 @@
-"""Causal convolution and linear attention: scans that take a sequence's tokens in order.
+"""Causal convolution, linear attention and a decaying average: scans that take a sequence's tokens in order.
 
 Each token reads its state from one address and writes it to another, which is usually the same. The arithmetic for a
 token never depends on its neighbours in the batch, so any split of a prompt gives the same bits.
 
     convolution state        [earlier input][channel]                  channels padded to 32
     linear attention state   [head][stripe][key dimension][32 values]
+    average's state          [values' sum, weights' sum, log of their unit][channel]
 
 The columns of a head's matrix are independent, so a task takes one stripe of 32 of them through a whole span. A stripe
 is 16 kB for keys of 128, and stays in the L1 cache: a prompt is bound by arithmetic, and decoding by memory.
 """
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from qcandle.jit.compiler import Kernel
@@ -37,25 +39,69 @@ class Heads(NamedTuple):
         return -(-self.value_size // STRIPE)
 
 
+class Rule(NamedTuple):
+    """Which parts of `ops.LinearAttention` are in use."""
+
+    delta: bool
+    decays_by_key: bool
+    removal: bool
+    delayed: bool
+    bonus: bool
+
+
+@contextlib.contextmanager
+def _channels(
+    k: Machine, channels: int, first: Value, last: Value, spans: Value, states: Value, layer: Value
+) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Loops over tasks [span][run of channels], their tokens and their vectors of channels.
+
+    Yields a vector's offset among the channels and among the rows, and its addresses in the old and new state.
+    """
+    runs = -(-channels // CHANNEL_RUN)
+    with k.loop(first, last) as task, k.loop(*k.load_row(spans, task // runs, 2)) as token:  # type: ignore[arg-type]
+        start, row = task % runs * (4 * CHANNEL_RUN), token * row_stride(channels)
+        source, target = (block + layer for block in k.load_row(states, token, 2))
+        with k.loop(start, (start + 4 * CHANNEL_RUN).min(4 * channels), 4 * k.lanes) as offset:
+            yield offset, row + offset, source + offset, target + offset
+
+
 @Kernel
 def convolution(
     k: Machine, channels: int, taps: int, /, first: Value, last: Value, scratch: Value, *,
     spans: Value, states: Value, layer: Value, x: Value, weight: Value, weight_stride: Value, out: Value,
 ) -> None:  # fmt: skip
-    """Tasks are [span][run of channels]."""
-    runs, state_stride = -(-channels // CHANNEL_RUN), 4 * whole_stripes(channels)
-    with k.loop(first, last) as task, k.loop(*k.load_row(spans, task // runs, 2)) as token:  # type: ignore[arg-type]
-        start, row = task % runs * (4 * CHANNEL_RUN), token * row_stride(channels)
-        source, target = (block + layer for block in k.load_row(states, token, 2))
-        with k.loop(start, (start + 4 * CHANNEL_RUN).min(4 * channels), 4 * k.lanes) as offset:
-            inputs = [k.load(source + offset + tap * state_stride, k.floats) for tap in range(taps - 1)]
-            inputs.append(k.load(x + row + offset, k.floats))
-            total = k.zeros()
-            for tap, values in enumerate(inputs):
-                total = k.fma(values, k.load(weight + weight_stride * tap + offset, k.floats), total)
-            for tap, values in enumerate(inputs[1:]):
-                k.store(target + offset + tap * state_stride, values)
-            k.store(out + row + offset, total)
+    state_stride = 4 * whole_stripes(channels)
+    with _channels(k, channels, first, last, spans, states, layer) as (offset, place, source, target):
+        inputs = [k.load(source + tap * state_stride, k.floats) for tap in range(taps - 1)]
+        inputs.append(k.load(x + place, k.floats))
+        total = k.zeros()
+        for tap, values in enumerate(inputs):
+            total = k.fma(values, k.load(weight + weight_stride * tap + offset, k.floats), total)
+        for tap, values in enumerate(inputs[1:]):
+            k.store(target + tap * state_stride, values)
+        k.store(out + place, total)
+
+
+@Kernel
+def decaying_average(
+    k: Machine, channels: int, /, first: Value, last: Value, scratch: Value, *,
+    spans: Value, states: Value, layer: Value, keys: Value, values: Value, decay: Value, bonus: Value, out: Value,
+) -> None:  # fmt: skip
+    state_stride = 4 * whole_stripes(channels)
+    with _channels(k, channels, first, last, spans, states, layer) as (offset, place, source, target):
+        total, weight, unit = (k.load(source + part * state_stride, k.floats) for part in range(3))
+        key, value = k.load(keys + place, k.floats), k.load(values + place, k.floats)
+        unit = weight.equals(0.0).where(-1e38, unit)  # before the first token
+
+        def joined(unit: Value, key: Value) -> list[Value]:
+            peak = unit.max(key)
+            old, new = k.exp(unit - peak), k.exp(key - peak)
+            return [k.fma(old, total, new * value), k.fma(old, weight, new), peak]
+
+        now = joined(unit, key + k.load(bonus + offset, k.floats))
+        k.store(out + place, now[0] / now[1])
+        for part, kept in enumerate(joined(unit - k.load(decay + offset, k.floats), key)):
+            k.store(target + part * state_stride, kept)
 
 
 def _weighted_sum(k: Machine, size: int, factors: Value, row: Callable[[Value], Value]) -> Value:
@@ -67,11 +113,20 @@ def _weighted_sum(k: Machine, size: int, factors: Value, row: Callable[[Value], 
     return functools.reduce(operator.add, (total.value for total in totals))
 
 
+def _triple_product(k: Machine, size: int, *vectors: Value) -> Value:
+    kind = F32.of(math.gcd(size, k.lanes))
+    total = k.variable(k.constant(kind, 0))
+    with k.loop(0, 4 * size, 4 * kind.lanes) as offset:
+        a, b, c = (k.load(vector + offset, kind) for vector in vectors)
+        total.value = total.value + a * b * c
+    return total.value.fold()
+
+
 @Kernel
 def linear_attention(
-    k: Machine, heads: Heads, delta_rule: bool, /, first: Value, last: Value, scratch: Value, *,
-    spans: Value, states: Value, layer: Value, q: Value, keys: Value, values: Value, decay: Value, beta: Value,
-    out: Value,
+    k: Machine, heads: Heads, rule: Rule, /, first: Value, last: Value, scratch: Value, *,
+    spans: Value, states: Value, layer: Value, q: Value, keys: Value, values: Value, decay: Value, decay_stride: Value,
+    beta: Value, a: Value, b: Value, bonus: Value, out: Value, bonuses: Value,
 ) -> None:  # fmt: skip
     """Tasks are [span][head][stripe]."""
     stripes, stripe, size = heads.count * heads.stripes, F32.of(STRIPE), heads.key_size
@@ -83,20 +138,32 @@ def linear_attention(
         key_offset = token * row_stride(heads.key_heads * size) + key_head * (4 * size)
         value_offset = token * row_stride(heads.count * heads.value_size) + (head * heads.value_size + column) * 4
         gate_offset = token * row_stride(heads.count) + head * 4
-        key, kept, value = keys + key_offset, k.load(decay + gate_offset, F32), k.load(values + value_offset, stripe)
+        decays = decay + token * decay_stride + head * (4 * size if rule.decays_by_key else 4)
+        key, kept, value = keys + key_offset, k.load(decays, F32), k.load(values + value_offset, stripe)
 
         def old_row(index: Value) -> Value:
             return k.load(source + index * (4 * STRIPE), stripe)
 
-        if delta_rule:
+        if rule.delta:
             value = k.fma(_weighted_sum(k, size, key, old_row), -kept, value) * k.load(beta + gate_offset, F32)
+        if rule.removal:
+            removed = -_weighted_sum(k, size, a + key_offset, old_row)
+        if rule.bonus:
+            with k.when(column.equals(0)):
+                k.store(
+                    bonuses + gate_offset, _triple_product(k, size, q + key_offset, bonus + key_head * (4 * size), key)
+                )
 
-        def new_row(index: Value) -> Value:
-            row = k.fma(value, k.load(key + index * 4, F32), old_row(index) * kept)
+        def update_row(index: Value) -> Value:
+            old = old_row(index)
+            row = old * (k.load(decays + index * 4, F32) if rule.decays_by_key else kept)
+            if rule.removal:
+                row = k.fma(removed, k.load(b + key_offset + index * 4, F32), row)
+            row = k.fma(value, k.load(key + index * 4, F32), row)
             k.store(target + index * (4 * STRIPE), row)
-            return row
+            return old if rule.delayed else row
 
-        result = _weighted_sum(k, size, q + key_offset, new_row)
+        result = _weighted_sum(k, size, q + key_offset, update_row)
         if heads.value_size % STRIPE == 0:
             k.store(out + value_offset, result)
         else:  # the columns past the head's end belong to another task

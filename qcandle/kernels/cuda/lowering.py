@@ -49,8 +49,11 @@ def route_source(experts: int, groups: int) -> Source:
     return Source("route.cu", (), (("EXPERTS", experts), ("GROUPS", groups)))
 
 
-def recurrent_source(size: int) -> Source:
-    return Source("recurrent.cu", (), (("SIZE", size),))
+def recurrent_source(
+    size: int, by_key: bool = False, removal: bool = False, delayed: bool = False, bonus: bool = False
+) -> Source:
+    rule = (("BY_KEY", by_key), ("REMOVAL", removal), ("DELAYED", delayed), ("BONUS", bonus))
+    return Source("recurrent.cu", (), (("SIZE", size), *rule))
 
 
 class Lowering:
@@ -272,10 +275,22 @@ class Lowering:
     @_lower.register
     def _linear_attention(self, op: ops.LinearAttention) -> None:
         grid = (op.heads * -(-op.value_size // STRIPE), self._shape.tokens)
+        source = recurrent_source(op.key_size, op.decays_by_key, bool(op.removal), op.delayed, op.bonus is not None)
+        (decay, decay_stride, _), (a, b) = self._operands((op.decay,), op.heads)[0], op.removal or (None, None)
         self._launch(
-            recurrent_source(op.key_size), "linear_attention", grid, q=op.q, k=op.k, v=op.v, decay=op.decay,
-            beta=op.beta, out=op.outs[0], layer=self._space.layout.offsets[op.state], heads=op.heads,
-            key_heads=op.key_heads, value_size=op.value_size, tiled=op.tiled, **self._table,
+            source, "linear_attention", grid, q=op.q, k=op.k, v=op.v, decay=decay, decay_stride=decay_stride,
+            beta=op.beta, removal_a=a, removal_b=b, bonus=self._space.vector(op.bonus), out=op.outs[0],
+            bonuses=op.outs[-1], layer=self._space.layout.offsets[op.state], heads=op.heads, key_heads=op.key_heads,
+            value_size=op.value_size, tiled=op.tiled, **self._table,
+        )  # fmt: skip
+
+    @_lower.register
+    def _decaying_average(self, op: ops.DecayingAverage) -> None:
+        space, channels = self._space, op.k.width
+        self._launch(  # it shares the source of the token shift before it
+            recurrent_source(2), "decaying_average", (-(-channels // 256), self._shape.tokens), k=op.k, v=op.v,
+            decay=space.vector(op.decay), bonus=space.vector(op.bonus), out=op.outs[0], channels=channels,
+            layer=space.layout.offsets[op.state], **self._table,
         )  # fmt: skip
 
 

@@ -1,4 +1,5 @@
-// Causal convolution with SIZE taps, and linear attention with keys of SIZE. The layouts are those of cpu/recurrent.py.
+// Causal convolution with SIZE taps, linear attention with keys of SIZE, and a decaying average. The layouts are those
+// of cpu/recurrent.py. BY_KEY, REMOVAL, DELAYED and BONUS switch on those parts of ops.LinearAttention.
 //
 // The grid's y is the tokens. The blocks of a span's first token scan the whole span with the state in registers, and
 // the others leave at once. A state is stored only where the next token would not write over it.
@@ -51,6 +52,46 @@ KERNEL(convolution, 256) {
     }
 }
 
+struct decaying_average_arguments {
+    const Int* table;
+    const float* k;
+    const float* v;
+    const float* decay;
+    const float* bonus;
+    float* out;
+    Int table_stride;
+    Int layer;
+    Int channels;
+};
+
+struct Average {
+    float total, weight, unit;
+
+    INLINE Average joined(float fall, float k, float v) const {
+        const float before = weight == 0 ? -1e38f : unit - fall, peak = fmaxf(before, k);
+        const float old = expf(before - peak), added = expf(k - peak);
+        return {old * total + added * v, old * weight + added, peak};
+    }
+};
+
+// The grid is that of the convolution.
+KERNEL(decaying_average, 256) {
+    Scan scan(a.table, a.table_stride, a.layer);
+    await_inputs();
+    const int channel = blockIdx.x * blockDim.x + threadIdx.x, stride = (a.channels + 31) / 32 * 32;
+    if (channel >= a.channels || !scan.going()) return;
+    Average state = {};
+    if (const float* source = scan.source()) state = {source[channel], source[stride + channel], source[2 * stride + channel]};
+    for (; scan.going(); scan.next()) {
+        const Int place = (Int)scan.row * padded(a.channels) + channel;
+        const Average now = state.joined(0, a.k[place] + a.bonus[channel], a.v[place]);
+        a.out[place] = now.total / now.weight;
+        state = state.joined(a.decay[channel], a.k[place], a.v[place]);
+        if (float* target = scan.target())
+            target[channel] = state.total, target[stride + channel] = state.weight, target[2 * stride + channel] = state.unit;
+    }
+}
+
 struct linear_attention_arguments {
     const Int* table;
     const float* q;
@@ -58,13 +99,18 @@ struct linear_attention_arguments {
     const float* v;
     const float* decay;
     const float* beta;
+    const float* removal_a;
+    const float* removal_b;
+    const float* bonus;
     float* out;
+    float* bonuses;
     Int table_stride;
     Int layer;
     Int heads;
     Int key_heads;
     Int value_size;
     Int tiled;
+    Int decay_stride;
 };
 
 constexpr int WARPS = 8, ROWS = (SIZE + WARPS - 1) / WARPS;
@@ -77,6 +123,13 @@ INLINE float column_sum(float x) {
     __syncthreads();
     float total = 0;
     for (int warp = 0; warp < WARPS; warp++) total += parts[warp][threadIdx.x % 32];
+    return total;
+}
+
+INLINE float weighted(const float* factors, const float (&state)[ROWS], int rows) {
+    float total = 0;
+    for (int i = 0; i < ROWS; i++)
+        if (i < rows) total += factors[i] * state[i];
     return total;
 }
 
@@ -95,10 +148,19 @@ KERNEL(linear_attention, 32 * WARPS) {
         const Int keys = (Int)scan.row * padded(a.key_heads * SIZE) + key_head * SIZE + first;
         const Int place = (Int)scan.row * padded(a.heads * a.value_size) + head * a.value_size + column;
         const Int gate = (Int)scan.row * padded(a.heads) + head;
+        const float* decay = a.decay + scan.row * a.decay_stride + (BY_KEY ? head * SIZE + first : head);
         float k[ROWS], value = column < a.value_size ? a.v[place] : 0.f, recalled = 0, result = 0;
+        if (BONUS) {
+            float sum = 0;
+            for (int i = 0; i < rows; i++) sum += a.q[keys + i] * a.bonus[key_head * SIZE + first + i] * a.k[keys + i];
+            sum = column_sum(sum);
+            if (threadIdx.x == 0 && column == 0) a.bonuses[gate] = sum;
+        }
+        const float removed = REMOVAL ? column_sum(weighted(a.removal_a + keys, state, rows)) : 0.f;
+        if (DELAYED) result = weighted(a.q + keys, state, rows);
         for (int i = 0; i < ROWS; i++) {
             k[i] = i < rows ? a.k[keys + i] : 0.f;
-            state[i] *= a.decay[gate];
+            state[i] *= !BY_KEY ? *decay : i < rows ? decay[i] : 0.f;
             recalled += k[i] * state[i];
         }
         if (a.beta) value = (value - column_sum(recalled)) * a.beta[gate];
@@ -106,7 +168,8 @@ KERNEL(linear_attention, 32 * WARPS) {
         for (int i = 0; i < ROWS; i++)
             if (i < rows) {
                 state[i] += k[i] * value;
-                result += a.q[keys + i] * state[i];
+                if (REMOVAL) state[i] -= a.removal_b[keys + i] * removed;
+                if (!DELAYED) result += a.q[keys + i] * state[i];
                 if (target) target[own + 32 * i] = state[i];
             }
         result = column_sum(result);

@@ -39,13 +39,15 @@ def _program() -> Program:
     )
     q, k, (decay, beta) = g.l2_norm(q, 32, 1e-6, 4.0), g.l2_norm(k, 32, 1e-6), map(sigmoid, g.split(gates, 2, 2))
     scanned = g.linear_attention(q, k, v, decay, 32, beta=beta)
+    gated, bonus = g.gated_linear_attention(q, k, v, sigmoid(q), 32, ones[:64], removal=(k, k * 0.5))
+    averaged = g.decaying_average(q, k, ones[:64], ones[:64])
     gate, up = g.linears(g.rms_norm(x, ones, 1e-5), dense(256), dense(256))
     x = x + g.linear(silu(gate) * up, dense(256))
     routing = g.route(g.split(embedded, 4, 252)[0], Router(2))  # exact scores, so that rounding changes no choice
     mixed = g.experts(embedded, routing, [dense(4, 256)], silu, dense(4, 256))
     queries = g.concatenate(g.split(embedded, 16, 240)[0], g.head_linear(embedded, dense(1, 32).weight))
     latent = g.attention(queries, g.split(embedded, 48, 208)[0], None, KVCache(1, 48, 32, latent=True))
-    return g.finish(x=x, scanned=scanned, mixed=mixed, latent=latent)
+    return g.finish(x=x, scanned=scanned, gated=gated + bonus, averaged=averaged, mixed=mixed, latent=latent)
 
 
 def _results(backend: Backend) -> list[np.ndarray]:

@@ -52,5 +52,7 @@ class ReferenceBackend:
             case ops.Convolution():
                 return [recurrent.convolution(op, values, batch, self.blocks.arrays)]
             case ops.LinearAttention():
-                return [recurrent.linear_attention(op, values, batch, self.blocks.arrays)]
+                return recurrent.linear_attention(op, values, batch, self.blocks.arrays)
+            case ops.DecayingAverage():
+                return [recurrent.decaying_average(op, values, batch, self.blocks.arrays)]
         return stateless.run(op, values, batch)
