@@ -1,8 +1,9 @@
 """Which errors in queries, keys and values reach attention's output.
 
-Noise is sent backwards through the one op. What arrives shows which tokens matter: most heads rest on the first, whose
-value's error thus reaches every token. It also shows which directions in a head do, since an error in a query counts
-only where the keys differ.
+Random vectors are backpropagated through the one op, and the outer products of their gradients estimate its
+Gauss-Newton Hessian (Hutchinson's estimator). That shows which tokens matter: the first is an attention sink, whose
+value's error reaches every token. It also shows which directions in a head do, since an error in a query counts only
+where the keys differ.
 """
 
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ FLOOR = 0.1  # every token, and every row of a head, also counts for this share 
 
 
 @dataclass(frozen=True)
-class Stakes:
-    """What the errors of one matrix cost. With neither field, they all count alike."""
+class OutputHessian:
+    """What the errors in one matrix's output cost. With neither field, they all count alike."""
 
     tokens: np.ndarray | None = None  # [chunks, length, length]: a chunk's errors `e` cost `|tokens @ e|^2`
     heads: np.ndarray | None = None  # [heads, size, size]: a head's errors cost `e @ heads @ e`
@@ -80,7 +81,7 @@ def _head_costs(gradient: np.ndarray, size: int) -> np.ndarray:
     return heads.transpose(1, 2, 0) @ heads.transpose(1, 0, 2)
 
 
-def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[Stakes] | None:
+def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[OutputHessian] | None:
     """For each matrix of an op that `stream` has just run, if it makes the inputs of an attention."""
     norms = {other.outs[0]: other for other in program.ops if isinstance(other, Norm) and other.x in op.outs}
     for attention in program.ops:
@@ -112,7 +113,7 @@ def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[
 
     q_heads, k_heads, k_tokens, v_tokens = zip(*workers.each(work, len(stream), stream.length), strict=True)
     return [
-        Stakes(heads=_floored(np.sum(q_heads, 0), FLOOR)),
-        Stakes(np.array(k_tokens), _floored(np.sum(k_heads, 0), FLOOR)),
-        Stakes(np.array(v_tokens)),
+        OutputHessian(heads=_floored(np.sum(q_heads, 0), FLOOR)),
+        OutputHessian(np.array(k_tokens), _floored(np.sum(k_heads, 0), FLOOR)),
+        OutputHessian(np.array(v_tokens)),
     ]

@@ -1,5 +1,6 @@
-"""Quantizes rows so that the error in their products with real inputs is least, as in GPTQ and LDLQ.
+"""Quantizes rows so that the error in their products with real inputs is least, with error compensation.
 
+The method is GPTQ's (Frantar et al., 2022), in the form of LDLQ (Chee et al., "QuIP", 2023).
 With the inputs' covariance factored as `L @ L.T`, a row's error `e` costs `|e @ L|^2`. `L` is triangular, so going
 from the last column to the first, each can cancel what the errors before it add to its own term.
 """
@@ -7,7 +8,7 @@ from the last column to the first, each can cancel what the errors before it add
 import numpy as np
 
 from qcandle.calibration import rounding
-from qcandle.calibration.polish import PANEL, Polisher
+from qcandle.calibration.coordinate_descent import PANEL, CoordinateDescent
 from qcandle.calibration.rounded import Rounded
 from qcandle.calibration.workers import runs
 from qcandle.quant import codec
@@ -21,7 +22,7 @@ def _panels(columns: int) -> list[tuple[int, int]]:
 
 
 class Factor:
-    """A covariance with something `added` to its diagonal, factored for groups of `group` columns.
+    """The Cholesky factor of a Hessian with damping `added` to its diagonal, for groups of `group` columns.
 
     Whole groups, and the columns within each, are ordered so that the strongest inputs are rounded first and have the
     most columns left to make up for them.
@@ -57,7 +58,9 @@ class Factor:
         return x.take(np.argsort(self.order), 1)
 
 
-def compensate(values: np.ndarray, format: BlockFormat, factor: Factor, polisher: Polisher | None = None) -> np.ndarray:
+def compensate(
+    values: np.ndarray, format: BlockFormat, factor: Factor, descent: CoordinateDescent | None = None
+) -> np.ndarray:
     """Finite float32 [rows, columns] to uint8 [rows, row bytes]."""
     rounded, size = Rounded(values, format, factor.importance), format.group
     errors = rounded.values[factor.order]  # a column holds its values until it is rounded
@@ -70,8 +73,8 @@ def compensate(values: np.ndarray, format: BlockFormat, factor: Factor, polisher
             choice = rounded.choose(group, wanted, factor.shares[place])
             rounded.codes[factor.order[at:end]], rounded.scales[group], rounded.mins[group] = choice
             errors[at:end] -= wanted
-    if polisher:
-        polisher.polish(rounded, errors[np.argsort(factor.order)])
+    if descent:
+        descent.sweep(rounded, errors[np.argsort(factor.order)])
     return rounded.pack()
 
 

@@ -1,4 +1,4 @@
-"""Calibration text that the model writes itself."""
+"""Calibration text that the model generates itself."""
 
 import contextlib
 import hashlib
@@ -44,10 +44,10 @@ def _sample(logits: np.ndarray, ends: list[int], random: np.random.Generator) ->
     return int(totals.searchsorted(totals[-1] * np.float32(random.random())))
 
 
-def generate(draft: ModelFile, count: int, seed: int, threads: int | None) -> list[int]:
+def generate(proxy: ModelFile, count: int, seed: int, threads: int | None) -> list[int]:
     """`count` tokens: passages of one length, each followed by an end token. Long texts use the openings again."""
-    tokenizer, (program, context) = Tokenizer(draft.metadata), models.build(draft)
-    prompts, random, tokens = _prompts(draft, tokenizer), np.random.default_rng(seed), list[int]()
+    tokenizer, (program, context) = Tokenizer(proxy.metadata), models.build(proxy)
+    prompts, random, tokens = _prompts(proxy, tokenizer), np.random.default_rng(seed), list[int]()
     length = min(max(-(-count // len(prompts)), SHORTEST), LONGEST, context)
     passages = [prompt[: length - 1] for prompt in islice(cycle(prompts), -(-count // length))]
     together = max(8, CACHE_BYTES // StateLayout(program.states).sequence_bytes(length))
@@ -71,7 +71,7 @@ def generate(draft: ModelFile, count: int, seed: int, threads: int | None) -> li
 
 
 def fingerprint(file: ModelFile) -> str:
-    """Covers all that decides what a model writes here, but for the seed and the number of tokens."""
+    """Covers all that decides what a model generates here, but for the seed and the number of tokens."""
     state = hashlib.sha256(b"".join(Path(source).read_bytes() for source in (__file__, seeds.__file__)))
     state.update(lay_out(Path(), file.metadata, file.tensors)[0].header)
     for tensor in file.tensors.values():

@@ -1,6 +1,6 @@
-"""Moves a matrix so that, fed the quantized model's inputs, it gives what the original gives on its own.
+"""Refits a matrix so that, fed the quantized model's inputs, it gives what the original gives on its own.
 
-It thus undoes some of the errors before it. The fit is least squares, with a ridge that holds it near its weights.
+It thus undoes some of the errors before it. The fit is ridge regression towards its own weights.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,7 @@ import numpy as np
 
 from qcandle.base import report
 from qcandle.calibration import attention, balance
-from qcandle.calibration.attention import Stakes
+from qcandle.calibration.attention import OutputHessian
 from qcandle.calibration.compensation import compensate, compensate_heads
 from qcandle.calibration.covariance import Covariance
 from qcandle.calibration.fit import Fit
@@ -52,34 +52,36 @@ class _Calibration:
             return {}
         for piece in chosen:
             piece.check(self.formats[piece.name])
-        if stakes := attention.measure(op, self.program, self.original, self.workers):
-            groups = [([piece], own) for piece, own in zip(pieces, stakes, strict=True) if piece in chosen]
+        if hessians := attention.measure(op, self.program, self.original, self.workers):
+            groups = [([piece], own) for piece, own in zip(pieces, hessians, strict=True) if piece in chosen]
         else:
-            groups = [(chosen, Stakes())]
+            groups = [(chosen, OutputHessian())]
         # All are prepared first, so that the long tasks of queries and keys then run side by side.
         tasks = [task for group, own in groups for task in self._tasks(op, group, x, own)]
         for future in [self.workers.start(task) for task in tasks]:
             future.result()
         return {piece: self.results[piece.name][0].slice(piece.first, piece.first + piece.rows) for piece in chosen}
 
-    def _tasks(self, op: Op, pieces: list[Piece], x: np.ndarray, stakes: Stakes) -> Iterator[Callable[[], None]]:
+    def _tasks(
+        self, op: Op, pieces: list[Piece], x: np.ndarray, hessian: OutputHessian
+    ) -> Iterator[Callable[[], None]]:
         fit = None
         if isinstance(op, Linear) and pieces[0].name != EMBEDDING:  # a tied one is also a table, and cannot move
-            x, fit = self._fit(op, pieces[0], x, stakes)
+            x, fit = self._fit(op, pieces[0], x, hessian)
         followed = len(self.original)
         covariance = fit.covariance.extended(x[followed:], self.workers) if fit else Covariance.of(x, self.workers)
         sizes = {self.formats[piece.name].group for piece in pieces}
         factors = {size: self.workers.start(covariance.factor, size) for size in sizes}
-        polishers = {size: covariance.polisher(size) for size in sizes if stakes.heads is None}
-        head = 0 if stakes.heads is None else stakes.heads.shape[1]
+        descents = {size: covariance.descent(size) for size in sizes if hessian.heads is None}
+        head = 0 if hessian.heads is None else hessian.heads.shape[1]
 
         def work(piece: Piece, rows: slice) -> None:
             format, values = self.formats[piece.name], piece.floats(rows.start, rows.stop)
             values, factor = fit.move(values, rows) if fit else values, factors[format.group].result()
-            if stakes.heads is None:
-                data = compensate(values, format, factor, polishers[format.group])
+            if hessian.heads is None:
+                data = compensate(values, format, factor, descents[format.group])
             else:
-                data = compensate_heads(values, format, factor, stakes.heads[rows.start // head : rows.stop // head])
+                data = compensate_heads(values, format, factor, hessian.heads[rows.start // head : rows.stop // head])
             self.results[piece.name][1](piece.first + rows.start, data)
             piece.release(rows.start, rows.stop)
 
@@ -87,15 +89,15 @@ class _Calibration:
             for rows in runs(piece.rows, HEADS * head or SLAB):
                 yield functools.partial(work, piece, rows)
 
-    def _fit(self, op: Linear, piece: Piece, x: np.ndarray, stakes: Stakes) -> tuple[np.ndarray, Fit]:
+    def _fit(self, op: Linear, piece: Piece, x: np.ndarray, hessian: OutputHessian) -> tuple[np.ndarray, Fit]:
         """The inputs, weighted by how much their errors matter, and the fit."""
         workers, followed = self.workers, slice(len(self.original))
         if (added := _residual(op)) is None:
-            x = stakes.weigh(x, workers)
-            return x, Fit.to_inputs(x[followed], stakes.weigh(self.original.inputs(op), workers), workers)
+            x = hessian.weigh(x, workers)
+            return x, Fit.to_inputs(x[followed], hessian.weigh(self.original.inputs(op), workers), workers)
         # What is added to the residual can make up for the residual's own errors. A few tokens there are hundreds of
-        # times the rest. A norm follows, which would make their errors count for as much less, but these are the tokens
-        # that attention rests on. They get the weight in between.
+        # times the rest. A norm follows, which would make their errors count for as much less, but these tokens are
+        # attention sinks. They get the weight in between.
         residual, bias = self.quantized.values[added], op.projections[0].layers[0].bias
         columns = (piece.column_power() * piece.rows).astype(np.float32)
         size = np.sqrt(np.einsum("ij,ij->i", residual, residual) + np.einsum("ij,ij,j->i", x, x, columns))[:, None]

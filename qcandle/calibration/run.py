@@ -55,7 +55,7 @@ class Calibration:
         return np.array(kept)
 
     @functools.cached_property
-    def _draft(self) -> ModelFile:
+    def _proxy(self) -> ModelFile:
         """A plainly quantized copy, which runs fast and takes little memory."""
         spool, tensors = Spool(self._folder), dict(self._file.tensors)
         matrices = {name: t for name, t in quantizable(self._file).items() if t.format.block == 1}
@@ -73,7 +73,7 @@ class Calibration:
         count, seed = self._count * self._length, self._recipe.seed or 0
 
         def generate() -> bytes:
-            return np.array(corpus.generate(self._draft, count, seed, self._workers.threads), "<i4").tobytes()
+            return np.array(corpus.generate(self._proxy, count, seed, self._workers.threads), "<i4").tobytes()
 
         key = cache.digest(VERSION, corpus.fingerprint(self._file), f"{count} {seed}")
         tokens = np.frombuffer(cache.cached("calibration", key, generate), "<i4").tolist()
@@ -95,10 +95,10 @@ class Calibration:
             log.info("Everything fits in Q8_0, which is as good as the original.")
             return plan | dict.fromkeys(choices, Q8_0)
         seed = self._recipe.seed or 0
-        costs = sensitivity.measure(self._file, self._draft, choices, self._chunks, seed, self._workers)
+        costs = sensitivity.measure(self._file, self._proxy, choices, self._chunks, seed, self._workers)
         return plan | budget.allocate(self._file, costs, total - rest)
 
     def quantize(self, plan: Plan) -> dict[str, Tensor]:
         tokens = self._chunks
-        self.__dict__.pop("_draft", None)
+        self.__dict__.pop("_proxy", None)
         return layers.quantize(self._file, plan, tokens, self._workers, Spool(self._folder))

@@ -1,4 +1,4 @@
-"""The openings from which a model writes its own calibration text. Variety matters more than sense."""
+"""The prompts from which a model generates its own calibration text. Variety matters more than sense."""
 
 PROSE = (
     "The river rises in the eastern highlands and",

@@ -112,9 +112,9 @@ def _groups(names: list[str]) -> list[list[str]]:
     return [band.tolist() for bands in runs for band in bands]
 
 
-def _probe(draft: ModelFile, names: list[str], chunks: np.ndarray, seed: int, threads: int | None) -> dict[str, float]:
+def _probe(proxy: ModelFile, names: list[str], chunks: np.ndarray, seed: int, threads: int | None) -> dict[str, float]:
     """The divergence that each matrix would cause if it had noise as large as itself, and the effect were linear."""
-    tensors = {OUTPUT: draft.tensors[EMBEDDING]} | draft.tensors
+    tensors = {OUTPUT: proxy.tensors[EMBEDDING]} | proxy.tensors
     texts = [
         chunks[index, :PROBE_LENGTH].tolist()
         for index in np.unique(np.linspace(0, len(chunks) - 1, PROBES).astype(int))
@@ -122,7 +122,7 @@ def _probe(draft: ModelFile, names: list[str], chunks: np.ndarray, seed: int, th
 
     def logits(group: list[str], level: float) -> list[np.ndarray]:
         changed = tensors | {name: _noisy(name, tensors[name], level, seed) for name in group}
-        program, context = models.build(ModelFile(draft.name, draft.metadata, changed))
+        program, context = models.build(ModelFile(proxy.name, proxy.metadata, changed))
         with contextlib.closing(create_engine(program, context, device="cpu", threads=threads)) as engine:
             return engine.step([Feed(Sequence(), text[:-1], len(text) // 2) for text in texts])
 
@@ -146,15 +146,15 @@ def _probe(draft: ModelFile, names: list[str], chunks: np.ndarray, seed: int, th
 
 def measure(
     file: ModelFile,
-    draft: ModelFile,
+    proxy: ModelFile,
     choices: dict[str, list[BlockFormat]],
     chunks: np.ndarray,
     seed: int,
     workers: Workers,
 ) -> Costs:
-    """Each matrix's `choices` must include Q8_0. `draft` is a quantized copy of `file`, which runs faster."""
+    """Each matrix's `choices` must include Q8_0. `proxy` is a quantized copy of `file`, which runs faster."""
     errors = _survey(file, choices, chunks[:: max(1, chunks.size // SURVEY_TOKENS)], workers)
-    gains = _probe(draft, list(errors), chunks, seed, workers.threads)
+    gains = _probe(proxy, list(errors), chunks, seed, workers.threads)
     costs: Costs = {name: dict.fromkeys(formats, 0.0) for name, formats in choices.items()}
     for name, entry in errors.items():
         for format, error in entry.types.items():

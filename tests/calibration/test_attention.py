@@ -55,9 +55,9 @@ def test_a_faint_token_that_all_attend_to_keeps_its_value():
     random = np.random.default_rng(0)
     weights, x = (random.standard_normal(shape, np.float32) for shape in ((16, 256), (2048, 256)))
     x[::64] = x[0] / 3
-    stakes = attention.Stakes(tokens=np.tile(np.diag([100, *[1] * 63]).astype(np.float32), (32, 1, 1)))
+    hessian = attention.OutputHessian(tokens=np.tile(np.diag([100, *[1] * 63]).astype(np.float32), (32, 1, 1)))
     with workers.start(2) as pool:
-        factors = [Covariance.of(inputs, pool).factor(32) for inputs in (x, stakes.weigh(x, pool))]
+        factors = [Covariance.of(inputs, pool).factor(32) for inputs in (x, hessian.weigh(x, pool))]
     plain, weighed = (codec.dequantize(Q4_0, compensate(weights, Q4_0, factor)) - weights for factor in factors)
     assert np.square(weighed @ x[0]).sum() < 0.2 * np.square(plain @ x[0]).sum()
 

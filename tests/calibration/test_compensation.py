@@ -49,19 +49,19 @@ def test_every_type_halves_the_error_of_importance_weights_on_new_inputs(format)
     assert gain(format) < 0.5
 
 
-def polished(values, format, x):
+def refined(values, format, x):
     found = covariance(x)
-    return compensate(values, format, found.factor(format.group), found.polisher(format.group))
+    return compensate(values, format, found.factor(format.group), found.descent(format.group))
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_polishing_lowers_the_cost_of_rows_and_raises_none(format):
+def test_coordinate_descent_lowers_the_cost_of_rows_and_raises_none(format):
     random = np.random.default_rng(5)
     x = random.standard_normal((COLUMNS, COLUMNS), np.float32) * random.lognormal(0, 0.3, COLUMNS).astype(np.float32)
     found = covariance(x)
     costs = found.matrix + np.diag(found.added(ROUNDING))
     plain = compensate(WEIGHTS, format, found.factor(format.group))
-    misses = (decoded(format, data) - WEIGHTS for data in (plain, polished(WEIGHTS, format, x)))
+    misses = (decoded(format, data) - WEIGHTS for data in (plain, refined(WEIGHTS, format, x)))
     before, after = ((miss @ costs * miss).sum(1) for miss in misses)
     assert (after < 1.0001 * before).all() and after.sum() < 0.995 * before.sum()
 
@@ -99,7 +99,7 @@ def test_the_factor_agrees_with_lapack():
     ids=["none", "one", "zeros", "repeated", "one column", "huge"],
 )
 def test_singular_covariances_still_give_good_weights(x):
-    values = decoded(Q4_0, polished(WEIGHTS, Q4_0, x))
+    values = decoded(Q4_0, refined(WEIGHTS, Q4_0, x))
     assert np.linalg.norm(values - WEIGHTS) < 0.15 * np.linalg.norm(WEIGHTS)
 
 
@@ -107,5 +107,5 @@ def test_singular_covariances_still_give_good_weights(x):
 def test_degenerate_rows(format):
     rows = np.zeros((5, COLUMNS), np.float32)
     rows[1], rows[2], rows[3], rows[4, 100] = 1e-30, 0.5, -0.5, 3
-    values = decoded(format, polished(rows, format, SEEN))
+    values = decoded(format, refined(rows, format, SEEN))
     assert not values[0].any() and np.abs(values - rows).max(1) == pytest.approx(0, abs=0.12)

@@ -30,7 +30,7 @@ def test_the_text_is_that_of_plain_decoding(load, model, random_path, tmp_path, 
         assert len(steps) < 45
 
 
-def test_guesses_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
+def test_draft_tokens_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
     model = eager(load(scripted_model(tmp_path / "loop.gguf", list("abcdefgh"), loop=True, context=50), lookup=True))
     assert model.generate("abcdefgh", stop="gha").text == "abcdef"
     assert model.generate("abcdefgh", max_tokens=11).text == "abcdefghabc"
@@ -40,13 +40,13 @@ def test_guesses_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
 
 
 def test_lookup_follows_the_longest_match():
-    def guessed(text):
-        guesses = Lookup().draft(list(text.encode()), None)
-        return bytes(guess.token for guess, _ in zip(guesses, range(5), strict=False))
+    def drafted(text):
+        draft = Lookup().draft(list(text.encode()), None)
+        return bytes(each.token for each, _ in zip(draft, range(5), strict=False))
 
-    assert guessed("the red fox, a bad dog, the red") == b" fox,"
-    assert guessed("abab") == b"ababa"
-    assert guessed("abc") == b""
+    assert drafted("the red fox, a bad dog, the red") == b" fox,"
+    assert drafted("abab") == b"ababa"
+    assert drafted("abc") == b""
 
 
 def test_a_draft_with_other_tokens_is_refused(load, random_path, tmp_path):
@@ -55,7 +55,7 @@ def test_a_draft_with_other_tokens_is_refused(load, random_path, tmp_path):
         load(random_path, draft=other)
 
 
-def simulated_speedup(accuracy, guess_cost, step_cost):
+def simulated_speedup(accuracy, draft_cost, step_cost):
     """Against a simulated clock on which a plain step takes 1. The right token is always 0."""
     chance, now = random.Random(0), 0.0
 
@@ -63,15 +63,15 @@ def simulated_speedup(accuracy, guess_cost, step_cost):
         def draft(self, tokens, sampler):
             nonlocal now
             while True:
-                now += guess_cost
+                now += draft_cost
                 yield DraftToken(int(chance.random() >= accuracy(len(tokens))), 0.9)
 
     speculator, tokens = Speculator([Drafter()], lambda: now), []
     while len(tokens) < 1000:
-        guesses = speculator.propose(tokens, None, 100)
-        now += step_cost(1 + len(guesses))
-        produced = [0] * ([*guesses, 1].index(1) + 1)
-        speculator.observe(len(guesses), produced)
+        draft = speculator.propose(tokens, None, 100)
+        now += step_cost(1 + len(draft))
+        produced = [0] * ([*draft, 1].index(1) + 1)
+        speculator.observe(len(draft), produced)
         tokens += produced
     return len(tokens) / now
 
@@ -81,17 +81,17 @@ def in_fours(tokens):
 
 
 @pytest.mark.parametrize("accuracy", [0, 0.2, 0.5, 0.9])
-@pytest.mark.parametrize("guess_cost", [0, 0.12, 1])
+@pytest.mark.parametrize("draft_cost", [0, 0.12, 1])
 @pytest.mark.parametrize("step_cost", [in_fours, lambda tokens: tokens])
-def test_speculation_never_costs_five_percent(accuracy, guess_cost, step_cost):
-    assert simulated_speedup(lambda position: accuracy, guess_cost, step_cost) > 0.95
+def test_speculation_never_costs_five_percent(accuracy, draft_cost, step_cost):
+    assert simulated_speedup(lambda position: accuracy, draft_cost, step_cost) > 0.95
 
 
-@pytest.mark.parametrize(("accuracy", "guess_cost"), [(0.95, 0), (0.6, 0), (0.8, 0.12)])
-def test_the_draft_length_comes_near_the_best_fixed_one(accuracy, guess_cost):
-    best = max(sum(accuracy**n for n in range(k + 1)) / (in_fours(k + 1) + k * guess_cost) for k in range(16))
-    assert simulated_speedup(lambda position: accuracy, guess_cost, in_fours) > 0.85 * best
+@pytest.mark.parametrize(("accuracy", "draft_cost"), [(0.95, 0), (0.6, 0), (0.8, 0.12)])
+def test_the_draft_length_comes_near_the_best_fixed_one(accuracy, draft_cost):
+    best = max(sum(accuracy**n for n in range(k + 1)) / (in_fours(k + 1) + k * draft_cost) for k in range(16))
+    assert simulated_speedup(lambda position: accuracy, draft_cost, in_fours) > 0.85 * best
 
 
-def test_guessing_resumes_when_it_starts_to_pay():
+def test_drafting_resumes_when_it_starts_to_pay():
     assert simulated_speedup(lambda position: 0.95 * (position > 300), 0.12, in_fours) > 1.3

@@ -1,5 +1,10 @@
 """The arithmetic of the fused product: a few panels by a few tokens, one block at a time.
 
+    sums[panel, token] += d * input scale * sum over groups of (group scale * dot(codes, int8 inputs)) + minimums
+
+A vector holds four codes of each row of a panel, and the same four inputs are broadcast to all its lanes. The tile's
+sums stay in registers.
+
 Each (row, token) sees the same operations in the same order in any tile, so a result does not depend on how many
 tokens were computed with it.
 """

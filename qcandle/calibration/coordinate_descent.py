@@ -1,4 +1,4 @@
-"""Rounds each group again, once all the others are known.
+"""One sweep of block coordinate descent: rounds each group again, once all the others are known.
 
 With compensation a group only answers for the errors that came before it. Here it sees those on both sides, and its
 new scale and codes are kept where they lower the row's error. A second sweep would gain a third as much.
@@ -13,7 +13,7 @@ from qcandle.calibration.workers import runs
 PANEL = 256  # columns per matrix product
 
 
-class Polisher:
+class CoordinateDescent:
     def __init__(self, covariance: np.ndarray, added: np.ndarray, group: int) -> None:
         """Errors cost `e @ (covariance + diag(added)) @ e`."""
         self._covariance, self._added, self._size = covariance, added.astype(np.float32)[:, None], group
@@ -22,7 +22,7 @@ class Polisher:
         self._corners = (corners / corners.max((1, 2), keepdims=True)).astype(np.float32)
         self._shares = rounding.shares(np.linalg.cholesky(self._corners))
 
-    def polish(self, rounded: Rounded, errors: np.ndarray) -> None:
+    def sweep(self, rounded: Rounded, errors: np.ndarray) -> None:
         """`errors` are the values less what `rounded` stores for them, and are kept so."""
         values = np.ascontiguousarray(rounded.values)
         for panel in reversed(runs(len(errors), PANEL)):
