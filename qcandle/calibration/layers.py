@@ -34,6 +34,7 @@ def _residual(op: Linear) -> Activations | None:
     """What the op's one product is added to, if that is all that its epilogue does."""
     (first, *others), epilogue = op.projections, op.projections[0].epilogue
     plain = not others and len(first.layers) == len(epilogue.instructions) == 1 and epilogue.ends_with("add", 1)
+    plain = plain and first.layers[0].scale is None
     return first.operands[0] if plain and first.operands and isinstance(first.operands[0], Activations) else None
 
 

@@ -56,7 +56,8 @@ class Layout:
             self.scalars = [(column * format.size, format.size) for column in range(32)]  # (file offset, bytes)
         else:
             self.block, self.file_size = format.block, format.size
-            self.scalars = [(format.d, 2 if format.d_kind == "f16" else 1)] + [(m, 2) for m in [format.m] if m]
+            d = {"f16": [(format.d, 2)], "e8m0": [(format.d, 1)], "none": []}[format.d_kind]
+            self.scalars = d + [(m, 2) for m in [format.m] if m]
             self._scales, self._mins = self._place_groups([format.scales, format.mins])
             self._codes = self._place_codes(format.codes)
         self.head = sum(size for _, size in self.scalars)

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from qcandle.base.errors import QcandleError
 from qcandle.models.architecture import Architecture, Weight, Weights, tensor_rows
 from qcandle.models.config_reader import ConfigReader
@@ -58,7 +60,8 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
         rows = {row.name: row for row in tensor_rows(prefix, table)}
         _transform_legacy(model.settings, prefix, rows, left)
         split_fused(model.settings, prefix, rows, left)
-        arranged.append(_arrange(prefix, table, _checked(model.settings, rows, left)))
+        found = _checked(model.settings, rows, left)
+        arranged.append(_arrange(prefix, table, found, _scales(model.settings, rows, found, left)))
     drafting = tuple(f"blk.{layer}." for layer in range(model.layers, model.stored_layers))
     refuse_unused(model.settings.source, [n for n in left if not (_EXTRAS.fullmatch(n) or n.startswith(drafting))])
     w, *blocks = arranged
@@ -88,6 +91,9 @@ def split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight],
         sizes, shape = [rows[part].shape[axis] for part in names], list(rows[names[0]].shape)
         shape[axis] = sum(sizes)
         whole = take(settings, tensors, name, tuple(shape))
+        for kind in ("scale", "input_scale"):
+            if scale := tensors.pop(f"{prefix}{fused}.{kind}", None):
+                tensors |= {f"{prefix}{part}.{kind}": scale for part in parts}
         for part, size, stop in zip(names, sizes, itertools.accumulate(sizes), strict=True):
             if suffix == "bias":
                 tensors[part] = Tensor.from_floats(whole.dequantize()[..., stop - size : stop])
@@ -113,12 +119,34 @@ def _checked(settings: ConfigReader, rows: Mapping[str, Weight], left: dict[str,
     return found
 
 
-def _arrange(prefix: str, table: list[Weight], tensors: Mapping[str, Tensor]) -> Weights:
+def _scales(
+    settings: ConfigReader, rows: Mapping[str, Weight], found: Mapping[str, Tensor], left: dict[str, Tensor]
+) -> dict[str, np.ndarray]:
+    """For each row of the matrices that have a `.scale`, as NVFP4 ones do: one number, or one for each expert.
+
+    An `.input_scale` serves only to quantize activations to four bits, so it is dropped.
+    """
+    scales = {}
+    for name, matrix in found.items():
+        if rows[name].is_array or name.endswith("embd.weight"):
+            continue
+        stem = name.removesuffix(".weight")
+        left.pop(f"{stem}.input_scale", None)
+        if f"{stem}.scale" in left:
+            values = take(settings, left, f"{stem}.scale", matrix.shape[:-2] or (1,)).dequantize()
+            scales[name] = values.repeat(matrix.shape[-2]).reshape(matrix.shape[:-1])
+    return scales
+
+
+def _arrange(
+    prefix: str, table: list[Weight], tensors: Mapping[str, Tensor], scales: Mapping[str, np.ndarray]
+) -> Weights:
     weights: dict[str, object] = {}
     for row in table:
         name, attribute = prefix + row.name, row.name.replace(".", "_")
         weight, stored_bias = tensors.get(name if row.exact else f"{name}.weight"), tensors.get(f"{name}.bias")
         bias = stored_bias.dequantize() if stored_bias else None
+        scale = scales.get(f"{name}.weight")
         if weight is None:
             weights[attribute] = None
         elif row.is_array:
@@ -127,7 +155,7 @@ def _arrange(prefix: str, table: list[Weight], tensors: Mapping[str, Tensor]) ->
             stop = 0
             for part, rows in row.parts.items():
                 start, stop = stop, stop + rows
-                weights[part] = Dense(weight.slice(start, stop), None if bias is None else bias[start:stop])
+                weights[part] = Dense(weight, bias, scale).slice(start, stop)
         else:
-            weights[attribute] = Dense(weight, bias)
+            weights[attribute] = Dense(weight, bias, scale)
     return Weights(**weights)

@@ -230,6 +230,5 @@ def _matrices(q: Node, k: Node, v: Node, heads: int, key_size: int) -> Recurrent
 def _check_layers(width: int, layers: Iterable[Dense]) -> None:
     for layer in layers:
         check_equal("a matrix and its input", width, layer.weight.columns)
-        check_equal(
-            "a matrix and its bias", layer.weight.rows, layer.weight.rows if layer.bias is None else layer.bias.size
-        )
+        vectors = (vector for vector in (layer.bias, layer.scale) if vector is not None)
+        check_equal("a matrix and its bias or scale", layer.weight.rows, *(vector.size for vector in vectors))

@@ -32,10 +32,16 @@ def width_of(operand: Operand) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """x @ weight.T + bias. For experts, both have a first axis of experts."""
+    """x @ weight.T * scale + bias, with a scale and a bias for each row. For experts, all have a first axis of them."""
 
     weight: Tensor
     bias: np.ndarray | None = None
+    scale: np.ndarray | None = None
+
+    def slice(self, start: int, stop: int) -> "Dense":
+        """A range of rows, which count over all the experts."""
+        bias, scale = (None if vector is None else vector.ravel()[start:stop] for vector in (self.bias, self.scale))
+        return replace(self, weight=self.weight.slice(start, stop), bias=bias, scale=scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -325,7 +331,6 @@ class Experts(Op):
 
         def part(layer: Dense) -> Dense:
             rows = layer.weight.shape[1]
-            bias = None if layer.bias is None else layer.bias[index]
-            return Dense(layer.weight.slice(index * rows, (index + 1) * rows), bias)
+            return layer.slice(index * rows, (index + 1) * rows)
 
         return Projection(tuple(map(part, self.up.layers)), self.up.epilogue), part(self.down)

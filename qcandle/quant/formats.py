@@ -43,6 +43,7 @@ class Field:
     planes: tuple[Plane, ...]
     zero: int = 0
     signed: bool = False  # two's complement, which is `stored - zero` with the top bit flipped
+    e4m3: bool = False  # an unsigned 8-bit float, which means the integer that is 512 times its value
 
     @property
     def width(self) -> int:
@@ -95,7 +96,7 @@ class BlockFormat(Format):
     scales: Field | None = None
     mins: Field | None = None
     table: tuple[int, ...] | None = None  # level of each code, where levels are not evenly spaced
-    d_kind: Literal["f16", "e8m0"] = "f16"  # e8m0 is the power of two 2 ** (byte - 128)
+    d_kind: Literal["f16", "e8m0", "none"] = "f16"  # e8m0 is the power of two 2 ** (byte - 128); none is 1
     unit: float = 1.0
     writable: bool = True  # whether we have a quantizer for it
 
@@ -163,6 +164,11 @@ IQ4_XS = BlockFormat(
     scales=_field(plane(4, 8, 4), plane(2, 8, 2), zero=32), table=_NON_LINEAR,
 )  # fmt: skip
 MXFP4 = BlockFormat("MXFP4", 39, 32, 17, _field(plane(1, 32, 4, 16)), table=_DOUBLED_E2M1, d_kind="e8m0")
+NVFP4 = BlockFormat(
+    "NVFP4", 40, 64, 36, _field(plane(4, 64, 4, 8)),
+    scales=Field((plane(0, 4, 8),), e4m3=True), table=_DOUBLED_E2M1, d_kind="none", unit=1 / 1024, writable=False,
+)  # fmt: skip
+Q2_0 = BlockFormat("Q2_0", 42, 64, 18, _field(plane(2, 64, 2), zero=1), writable=False)
 TQ2_0 = BlockFormat("TQ2_0", 35, 256, 66, _field(plane(0, 256, 2, 32), zero=1), d=64, writable=False)
 Q1_0 = BlockFormat("Q1_0", 41, 128, 18, _field(plane(2, 128, 1)), table=(-1, 1), writable=False)
 

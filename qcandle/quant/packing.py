@@ -14,7 +14,7 @@ class Blocks:
     d: np.ndarray  # float32 [n]
     codes: np.ndarray  # uint8 [n, block]: indices into the format's levels
     m: np.ndarray | None = None  # float32 [n]
-    scales: np.ndarray | None = None  # integers [n, groups]
+    scales: np.ndarray | None = None  # integers [n, groups]; E4M3 ones are the stored bytes
     mins: np.ndarray | None = None  # integers [n, groups]
 
 
@@ -45,8 +45,10 @@ def unpack(format: BlockFormat, data: np.ndarray) -> Blocks:
     blocks = data.reshape(-1, format.size)
     if format.d_kind == "f16":
         d = _half(blocks, format.d).astype(np.float32)
-    else:
+    elif format.d_kind == "e8m0":
         d = np.ldexp(np.float32(1), blocks[:, format.d].astype(np.int32) - 128)
+    else:
+        d = np.ones(len(blocks), np.float32)
     return Blocks(
         d,
         _read(format.codes, blocks),
@@ -68,18 +70,24 @@ def pack(format: BlockFormat, fields: Blocks) -> np.ndarray:
     blocks = np.ascontiguousarray(by_byte.T)
     if format.d_kind == "f16":
         _half(blocks, format.d)[:] = fields.d
-    else:
+    elif format.d_kind == "e8m0":
         blocks[:, format.d] = np.frexp(fields.d)[1] + 127
     if format.m is not None:
         _half(blocks, format.m)[:] = fields.m
     return blocks
 
 
+def _e4m3(stored: np.ndarray) -> np.ndarray:
+    """In units of 2 ** -9. As in ggml, the sign bit is ignored, and NaN is 0."""
+    bits = np.where(stored == 0x7F, 0, stored).astype(np.int32) & 0x7F
+    return np.where(bits < 8, bits, (bits & 7 | 8) << (bits >> 3) >> 1)
+
+
 def steps_and_offsets(format: BlockFormat, fields: Blocks) -> tuple[np.ndarray, np.ndarray | None]:
     """float32 [n, groups] each: a value is `step * level + offset`."""
     steps = fields.d[:, None] * np.float32(format.unit)
-    if fields.scales is not None:
-        steps = steps * fields.scales.astype(np.float32)
+    if format.scales and fields.scales is not None:
+        steps = steps * (_e4m3(fields.scales) if format.scales.e4m3 else fields.scales).astype(np.float32)
     if fields.m is None:
         return steps, None
     return steps, fields.m[:, None] if fields.mins is None else -(fields.m[:, None] * fields.mins.astype(np.float32))

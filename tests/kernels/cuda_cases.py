@@ -56,6 +56,10 @@ def test_cublas_product(format):
     check(programs.product(format), [19], 6e-4, tokens=list(range(19)))
 
 
+def test_scaled_products():
+    check(programs.scaled_products(), [1, 2, 17], 2e-3)
+
+
 @pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu_tanh")])
 def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 3, 20], 1e-5)

@@ -48,6 +48,10 @@ def test_extreme_codes_do_not_overflow(format):
     check(programs.product(format, matrix), [1, 1, 10], 1e-5, tokens=list(range(12)))
 
 
+def test_scaled_products():
+    check(programs.scaled_products(), [1, 2, 40], 1e-5)
+
+
 @pytest.mark.parametrize(("center", "activation"), [(False, "silu"), (True, "gelu_tanh")])
 def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 4, 20], 1e-5)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -7,9 +11,10 @@ from qcandle.quant import codec, formats, packing
 from qcandle.quant.formats import FORMATS, BlockFormat, GridFormat
 from qcandle.quant.tensor import Tensor
 from tests.support.blocks import random_tensor
+from tests.support.oracles import llama_cpp_folder
 
 
-@pytest.mark.parametrize("format", [f for f in FORMATS.values() if f.name != "Q1_0"], ids=str)
+@pytest.mark.parametrize("format", [f for f in FORMATS.values() if f.name not in ("Q1_0", "Q2_0")], ids=str)
 def test_dequantizing_is_bit_identical_to_the_gguf_package(format):
     kind = gguf.GGMLQuantizationType[format.name]
     assert (format.id, format.block, format.size) == (kind, *gguf.GGML_QUANT_SIZES[kind])
@@ -27,6 +32,16 @@ def test_one_bit_blocks_are_signs():
     assert codec.dequantize(formats.Q1_0, block)[0].tolist() == [2, -2, 2] + [-2] * 124 + [2]
 
 
+@pytest.mark.parametrize("format", [formats.Q2_0, formats.NVFP4], ids=str)
+def test_dequantizing_is_bit_identical_to_llama_cpps_own_package(tmp_path, format):
+    data = np.random.default_rng(0).integers(0, 256, (600, format.row_bytes(512)), np.uint8)
+    np.save(tmp_path / "data.npy", data)
+    script = f"from numpy import load, save; import gguf; save('out', gguf.dequantize(load('data.npy'), {format.id}))"
+    environment = os.environ | {"PYTHONPATH": str(llama_cpp_folder() / "gguf-py")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    np.testing.assert_array_equal(codec.dequantize(format, data), np.load(tmp_path / "out.npy"))
+
+
 @pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=str)
 def test_packing_undoes_unpacking(format):
     data = random_tensor(format, (50, format.block)).read(0, 50)
@@ -39,8 +54,8 @@ def test_widened_types_stay_small():
 
 def test_other_types_are_refused_by_name():
     assert formats.by_id(999) is None
-    with pytest.raises(QcandleError, match="NVFP4"):
-        formats.running_form(formats.by_id(gguf.GGMLQuantizationType.NVFP4))
+    with pytest.raises(QcandleError, match="Q8_K"):
+        formats.running_form(formats.by_id(gguf.GGMLQuantizationType.Q8_K))
 
 
 def test_type_names_are_forgiving():

@@ -23,12 +23,18 @@ def random_tensor(format, shape, seed=0):
 
 def _set_scales(format, blocks, scales):
     d, m = scales.astype(np.float16).view(np.uint8).reshape(2, -1, 2)
+    if format.name == "Q2_0":  # its levels are -1 to 2, so the signs of d must vary for a mean of 0
+        d[:, 1] |= blocks[:, 2] & 128
     if format.name == "IQ1_M":  # d is the top nibbles of the last four words
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | np.stack([d << 4, d & 240], -1).reshape(-1, 4)
     elif not isinstance(format, BlockFormat):
         blocks[:, slice(52, 54) if format.name == "TQ1_0" else slice(2)] = d
     elif format.d_kind == "e8m0":
         blocks[:, format.d] = np.round(np.log2(scales[0])) + 128
+    elif format.name == "NVFP4":  # the exponents, which stop at the subnormals
+        blocks[:, :4] = (
+            blocks[:, :4] & 7 | np.clip(np.round(np.log2(scales[0])) + 7, 0, 14).astype(np.uint8)[:, None] << 3
+        )
     else:
         blocks[:, format.d : format.d + 2] = d
         if format.m is not None:

@@ -9,7 +9,7 @@ from qcandle.program.graph import Graph
 from qcandle.program.node import Node
 from qcandle.program.ops import Dense, Rope, Router
 from qcandle.program.state import KVCache
-from qcandle.quant.formats import F16, F32, Q4_0, Q4_K, Q6_K, Q8_0
+from qcandle.quant.formats import F16, F32, NVFP4, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
@@ -29,7 +29,7 @@ def _inputs(g, width, seed=0):
 
 def columns_for(format):
     """Two slabs, and the start of a third where the block size allows it."""
-    return 512 + {1: 45, 32: 96, 128: 128}.get(format.block, 0)
+    return 512 + {1: 45, 32: 96, 64: 192, 128: 128}.get(format.block, 0)
 
 
 def embedding(format):
@@ -43,6 +43,19 @@ def lookups(format):
     x = g.embed_mapped(random_tensor(format, (VOCABULARY, 256)))
     x = g.split(g.split(x, 1, 255)[0] * x, 64, 192)[0]
     return g.finish(out=x * g.of_positions(lambda positions: np.float32(positions)[:, None] + 1))
+
+
+def scaled_products():
+    """Random bytes, so that NVFP4's scales take every value, and a scale for each row of a layer and of experts."""
+    g, data = Graph(), np.random.default_rng(0).integers(0, 256, 77 * NVFP4.row_bytes(704), np.uint8)
+    x = g.embed(Tensor.from_floats(np.random.default_rng(1).choice([-1.0, 0.0, 1.0], (VOCABULARY, 704))))
+    x = g.linear(x, Dense(Tensor.from_bytes(NVFP4, (77, 704), data), _vector(77, 0), _vector(77, 1) / 4000))
+    gate, up, down = (
+        Dense(random_tensor(F32, shape, seed), _vector(shape[:2], seed), _vector(shape[:2], seed + 3))
+        for seed, shape in enumerate([(4, 40, 77), (4, 40, 77), (4, 77, 40)])
+    )
+    routing = g.route(g.linear(x, Dense(random_tensor(F32, (4, 77)))), Router(2))
+    return g.finish(out=g.experts(x, routing, (gate, up), lambda gate, up: silu(gate) * up, down))
 
 
 def product(format, matrix=None):

@@ -26,6 +26,8 @@ class Factor(NamedTuple):
     slab_bytes: Value
     bias: Value
     bias_stride: Value  # from one expert to the next
+    scale: Value  # 0 for none
+    scale_stride: Value
     one: Value  # the product's kernel for each regime
     few: Value
     many: Value
@@ -61,13 +63,16 @@ def linear(
                 factor = Factor(*k.load_row(factors, part, len(Factor._fields)))
                 bias = k.load(factor.bias + expert * factor.bias_stride + strip * (4 * STRIP), F32.of(STRIP))
                 with k.loop(0, size, 4 * STRIP) as offset:
-                    k.store(sums[part] + offset, bias)
+                    k.store(sums[part] + offset, factor.scale.equals(0).where(bias, 0.0))
                 k.call_address(
                     tokens.equals(1).where(factor.one, (tokens <= k.isa.few).where(factor.few, factor.many)),
                     factor.strip(expert * strips + strip), factor.panel_bytes,
                     factor.blocks, factor.inputs + start * factor.record, factor.slab_bytes,
                     tokens, sums[part], scratch, 0,
                 )  # fmt: skip
+                with k.when(factor.scale > 0), k.loop(sums[part], sums[part] + size, 4 * STRIP) as place:
+                    scale = k.load(factor.scale + expert * factor.scale_stride + strip * (4 * STRIP), F32.of(STRIP))
+                    k.store(place, k.fma(k.load(place, F32.of(STRIP)), scale, bias))
         others = [k.load_row(operands, index, 2) for index in range(epilogue.operands - matrices)]
         with k.loop(0, tokens) as token:
             for row in range(0, STRIP, k.lanes):

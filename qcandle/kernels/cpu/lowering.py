@@ -109,6 +109,8 @@ def _project(
         factors += [matrix.data.ctypes.data, matrix.panel_bytes, matrix.blocks, matrix.strip_bytes]
         factors += [inputs.ctypes.data, encoding.record, slab_bytes]
         factors += [bias.ctypes.data, bias.strides[0] if len(bias) > 1 else 0]
+        scale = plan.vectors(layer.scale, matrix.rows)
+        factors += [0 if layer.scale is None else scale.ctypes.data, scale.strides[0]]
         factors += [product.strip_product(plan.isa, matrix.format, regime).address for regime in product.REGIMES]
     plan.step(
         f"matmul {matrix.format.name}", linear.linear(plan.isa, len(projection.layers), projection.epilogue), count,

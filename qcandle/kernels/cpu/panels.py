@@ -102,6 +102,8 @@ class Panel:
         return (bits.to(I32, unsigned=True) << 16).view(F32) if self.format is BF16 else self.k.from_half(bits)
 
     def d(self) -> Value:
+        if self._blocks.d_kind == "none":
+            return self.k.constant(self.k.floats, self._blocks.unit)
         if self._blocks.d_kind == "e8m0":
             power = self._scalar(0, I8).to(I32, unsigned=True)
             return (power < 2).where(power + 1 << 21, power - 1 << 23).view(F32)
@@ -125,6 +127,9 @@ class Panel:
     def scale(self, group: int) -> Value:
         field, stored = self._blocks.scales, self._read(self.layout.scale(group))
         assert field
+        if field.e4m3:
+            bits = stored.equals(0x7F).where(0, stored) & 0x7F
+            return (bits < 8).where(bits, (bits & 7 | 8) << (bits >> 3) >> 1)
         return (stored << 24).shift_signed(24) if field.signed else stored - field.zero
 
     def minimum(self, group: int, count: int = 1) -> Value:

@@ -36,6 +36,8 @@ class Operands:
         counts, on_pairs = {"column": RUN}, k.isa.dot == "pairs"
         self.moves_signs = on_pairs and isinstance(format, BlockFormat) and takes_signed_codes(format, k.isa)
         self.narrow = on_pairs and not self.moves_signs  # dot products are pairs of int16
+        scales = format.scales if isinstance(format, BlockFormat) else None
+        self.float_scales = bool(scales and (scales.e4m3 or not self.narrow))  # otherwise they are int16 too
         if isinstance(format, BlockFormat):
             groups = format.block // format.group
             counts = {"codes": format.block // 4, "d": 1, "m": int(format.m is not None)}
@@ -57,7 +59,7 @@ class Operands:
         return self._stored(panel, name, run, index)
 
     def _cell(self, scratch: Value, name: str, index: Any) -> Cell:
-        integer = name in ("codes", "mins") or (name == "scale" and self.narrow)
+        integer = name in ("codes", "mins") or (name == "scale" and not self.float_scales)
         return Cell(
             scratch + (index + self._starts[name]) * (4 * self.k.lanes), self.k.ints if integer else self.k.floats
         )
@@ -70,7 +72,7 @@ class Operands:
                 return panel.codes(run, index, self.encoding.zero)
             case "mins":
                 return panel.minimum(2 * index, 2)
-            case "scale" if self.narrow:  # both halves multiply an int16 sum
+            case "scale" if not self.float_scales:  # both halves multiply an int16 sum
                 return panel.scale(index).view(I16).pick(lane & ~1 for lane in range(2 * self.k.lanes)).view(I32)
             case "scale":
                 return panel.scale(index).to(F32)
@@ -102,7 +104,7 @@ class Tile:
                     for key, weight, value in self._pairs("column", run, step, F32):
                         self._sums[key].value = k.fma(weight, value, self._sums[key].value)
             return
-        kind, totals = k.floats if format.scales and not self._operands.narrow else k.ints, Sums()
+        kind, totals = k.floats if self._operands.float_scales else k.ints, Sums()
         for index, key in enumerate(self._sums):
             in_memory = format.block > self.encoding.span and crowded(k, len(self._sums))
             totals[key] = (
@@ -151,8 +153,9 @@ class Tile:
         for panel in self._panels:
             factor = scale(panel)
             for total, dot in ((totals[panel, token], dots[panel, token]) for token in self._tokens):
-                if format.scales and not narrow:
-                    total.value = k.pin(k.fma(dot.to(F32), factor, total.value))
+                if self._operands.float_scales:
+                    whole = k.dot_words(dot, ones) if narrow else dot
+                    total.value = k.pin(k.fma(whole.to(F32), factor, total.value))
                 else:
                     total.value = k.pin(total.value + (k.dot_words(dot, factor) if narrow else dot))
 

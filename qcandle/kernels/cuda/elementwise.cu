@@ -21,6 +21,7 @@ struct finish_arguments {
     const float* sums;
     const float* scales;
     const float* bias;
+    const float* row_scales;
     float* out;
     Int first;
     Int rows;
@@ -32,7 +33,8 @@ KERNEL(finish, 256) {
     await_inputs();
     const int i = blockIdx.y * blockDim.x + threadIdx.x, column = a.first + i;
     if (i >= a.rows) return;
-    const float y = a.sums[blockIdx.x * a.rows + i] * a.scales[blockIdx.x] + (a.bias ? a.bias[column] : 0.f);
+    const float scale = a.scales[blockIdx.x] * (a.row_scales ? a.row_scales[column] : 1.f);
+    const float y = a.sums[blockIdx.x * a.rows + i] * scale + (a.bias ? a.bias[column] : 0.f);
     float v[E0::OPERANDS];
     for (int n = 0; n < E0::OPERANDS; n++) v[n] = a.operands[n].x ? a.operands[n].at(blockIdx.x, column) : y;
     a.out[(Int)blockIdx.x * padded(a.width) + column] = E0::of(v);

@@ -40,6 +40,7 @@ def _block_members(format: BlockFormat) -> list[str]:
     scales, minimums = ["1"], ["1"]
     if field := format.scales:
         pattern = "(signed char){}" if field.signed else f"(int){{}} - {field.zero}"
+        pattern = "e4m3({})" if field.e4m3 else pattern
         scales = [pattern.format(_expression(layout.scale(group))) for group in groups]
     if format.mins:
         minimums = [f"-(int){_expression(layout.minimum(group))}" for group in groups]
@@ -65,7 +66,7 @@ def struct_body(format: FloatFormat | BlockFormat) -> str:
         f"static constexpr int BLOCK = {layout.block}, FILE_SIZE = {layout.file_size}, HEAD = {layout.head};",
         f"static constexpr int BLOCK_WORDS = {layout.words}, WORDS = {slab_words(format)};",
         f"static constexpr int EXPONENT_BITS = {5 if multiplies_in_half(format) else 8};",
-        _switch("int scalar_offset(int i)", ["i"] if floats else offsets),
+        _switch("int scalar_offset(int i)", ["i"] if floats or not offsets else offsets),
         f"template <class Load, class Store> static INLINE void repack(Load load, Store store) {{\n{stores}}}",
     ]
     return "\n".join(members + (_block_members(format) if isinstance(format, BlockFormat) else []))

@@ -171,9 +171,11 @@ class Lowering:
             for layer in projection.layers:
                 matrices.append(matrix := space.matrices[layer.weight])
                 operands = _filled(self._operands(projection.operands, matrix.rows), ops.MAX_EPILOGUE_OPERANDS)
-                parts.append((matrix.buffer, space.vector(layer.bias), out, matrix.strips, operands))
+                parts.append(
+                    (matrix.buffer, *map(space.vector, (layer.bias, layer.scale)), out, matrix.strips, operands)
+                )
             strips += matrix.strips
-        unused = (0, 0, 0, 0, _filled([], ops.MAX_EPILOGUE_OPERANDS))
+        unused = (0, 0, 0, 0, 0, _filled([], ops.MAX_EPILOGUE_OPERANDS))
         grid, slabs = (strips, -(-tokens // tile), heads), matrix.slabs
         # As many warps as stay resident together, each with the same number of slabs.
         most = min(max(_RESIDENT_WARPS * self._device.processors // math.prod(grid), 4), 16 if tile == 1 else 8)
@@ -215,7 +217,7 @@ class Lowering:
                 self._launch(
                     elementwise_source(epilogue), "finish", (tokens, -(-rows // 256)), operands=operands, sums=sums,
                     scales=scales, bias=space.vector(layer.bias), out=out, first=first * STRIP, rows=rows,
-                    width=matrix.rows,
+                    width=matrix.rows, row_scales=space.vector(layer.scale),
                 )  # fmt: skip
 
     @_lower.register

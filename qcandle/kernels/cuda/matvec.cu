@@ -8,9 +8,12 @@ constexpr int MAX_WARPS = TOKENS == 1 ? 16 : 8;
 struct Part {
     const unsigned* weights;
     const float* bias;
+    const float* scale;
     float* out;
     Int strips;
     Operand operands[2];  // of the epilogue, after the products
+
+    INLINE float finish(float sum, Int row) const { return (scale ? sum * scale[row] : sum) + (bias ? bias[row] : 0.f); }
 };
 
 struct matvec_arguments {
@@ -169,8 +172,8 @@ INLINE void make_strip(const matvec_arguments& a, const Part& part, int strip, S
             total += shared.squares[t][w];
         }
         const float factor = a.norm ? inverse_rms(total, columns, a.eps) : 1.f;
-        y[0] = y[0] * factor + (part.bias ? part.bias[index * STRIP + lane] : 0.f);
-        if constexpr (GATED) y[GATED] = y[GATED] * factor + (a.parts[1].bias ? a.parts[1].bias[index * STRIP + lane] : 0.f);
+        y[0] = part.finish(y[0] * factor, index * STRIP + lane);
+        if constexpr (GATED) y[GATED] = a.parts[1].finish(y[GATED] * factor, index * STRIP + lane);
         part.out[place] = Epilogue::of(y);
     }
 }

@@ -30,6 +30,7 @@ PRIMITIVES: dict[Primitive, Callable] = {
 
 def dense(x: np.ndarray, layer: Dense) -> np.ndarray:
     y = np.hstack([x @ layer.weight.floats(start, stop).T for start, stop in layer.weight.slabs()])
+    y = y if layer.scale is None else y * layer.scale
     return y if layer.bias is None else y + layer.bias
 
 
