@@ -15,7 +15,7 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.loaders.safetensors import read_safetensors
 from qcandle.models import ARCHITECTURES, as_metadata, build, rope, transforms
 from qcandle.models.architecture import Architecture, Weight, tensor_rows
-from qcandle.models.config_reader import ConfigReader
+from qcandle.models.config_reader import MOST, ConfigReader
 from qcandle.models.weights import refuse_unused, take
 from qcandle.quant.tensor import Tensor
 
@@ -41,7 +41,9 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
             left[source] = stored[source]  # several rows may each take a part of one
         if source or not row.optional or (row.name == "output.weight" and not tied):
             tensors[row.name] = converted(model.settings, row, left, source or sources[0])
-    refuse_unused(str(folder), left)
+    extra = range(model.layers, model.layers + config.integer("num_nextn_predict_layers", 0, low=0, high=MOST))
+    drafting = tuple(f"{family.layer_source.format(layer)}." for layer in extra)  # for multi-token prediction
+    refuse_unused(str(folder), [name for name in left if not name.startswith(drafting)])
     if "output.weight" in tensors and equal_values(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
@@ -74,7 +76,9 @@ def plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Iterat
         name = family.plain_name(_WRAPPERS.sub("", full_name))
         if _EXTRAS.fullmatch(name) or re.fullmatch(family.ignored, name):
             continue
-        if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.rows:
+        if name not in (unpacked := family.plain_tensors(name, tensor)):
+            yield from unpacked.items()
+        elif (fused := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.rows:
             parts = fused[2].split("_")
             rows = tensor.shape[1] // len(parts)
             for expert, start in enumerate(range(0, tensor.rows, tensor.shape[1])):

@@ -9,7 +9,7 @@ from qcandle.base.report import log
 from qcandle.converter import mixes
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
-from qcandle.quant.formats import F32, FORMATS, FloatFormat, Format
+from qcandle.quant.formats import F32, FORMATS, MXFP4, FloatFormat, Format
 from qcandle.quant.tensor import Tensor
 
 Plan = dict[str, Format]
@@ -75,6 +75,7 @@ def plan_types(
     unused, matrices = set(overrides), quantizable(file)
     ruled = mix != mixes.COPY and not pure and not isinstance(mixes.base_format(mix), FloatFormat)
     preferred = mixes.preferred_formats(file, matrices, mix, has_importance) if ruled else {}
+    trained_in_mxfp4 = str(file.metadata.get("general.architecture")) == "gpt-oss"  # no other type is more exact
     for name, tensor in file.tensors.items():
         if not tensor.format.size:
             formats.running_form(tensor.format)  # refuses it by name
@@ -84,6 +85,8 @@ def plan_types(
         if matches := [pattern for pattern in overrides if pattern.search(name)]:
             wanted = overrides[matches[0]]
             unused -= set(matches)
+        elif tensor.format == MXFP4 and trained_in_mxfp4 and not pure:
+            wanted = MXFP4
         elif ruled:
             wanted = preferred[name]
         else:

@@ -28,6 +28,9 @@ PLAIN = (np.dtype("u4"), np.dtype("f4"), np.dtype("?"))
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
+OLLAMA_MXFP4 = formats.Format("MXFP4 (Ollama)", 4, 32, 17)
+"""In Ollama's first gpt-oss files, under the number of a withdrawn type. Its codes are in another order."""
+
 _WITHDRAWN = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _WITHDRAWN |= {36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
 
@@ -116,7 +119,7 @@ class _Header(binary.Reader):
             metadata[key] = self.value(self.unpack("I", f"key {key!r}")[0], f"key {key!r}")
         return metadata
 
-    def tensors(self, count: int, alignment: Any) -> dict[str, Tensor]:
+    def tensors(self, count: int, alignment: Any, architecture: Any) -> dict[str, Tensor]:
         if not isinstance(alignment, int | np.integer) or alignment < 1:
             raise self.damaged(f"general.alignment is {alignment!s:.40}, but must be a positive integer")
         entries = {}
@@ -129,7 +132,8 @@ class _Header(binary.Reader):
                 raise self.damaged(f"{what} appears twice")
             if offset % int(alignment):
                 raise self.damaged(f"{what} is at offset {offset:,}, which is not a multiple of {alignment}")
-            entries[name] = (tensor_format(id), shape[::-1] or [1], offset)
+            format = OLLAMA_MXFP4 if id == OLLAMA_MXFP4.id and str(architecture) == "gptoss" else tensor_format(id)
+            entries[name] = (format, shape[::-1] or [1], offset)
         start = self.position + -self.position % int(alignment)
         tensors = {name: self.tensor(name, kind, shape, start + at) for name, (kind, shape, at) in entries.items()}
         for (offset, name), (following, other) in pairwise(sorted((entry[2], n) for n, entry in entries.items())):
@@ -143,7 +147,9 @@ def _read_part(path: Path) -> tuple[ModelFile, tuple[int, ...]]:
     header = _Header(path)
     tensor_count, key_count = header.unpack(2 * header.count, "the header")
     metadata = header.metadata(key_count)
-    tensors = header.tensors(tensor_count, metadata.get("general.alignment", ALIGNMENT))
+    tensors = header.tensors(
+        tensor_count, metadata.get("general.alignment", ALIGNMENT), metadata.get("general.architecture")
+    )
     split = [metadata.pop(key, 0) for key in SPLIT_KEYS]
     if not all(isinstance(value, int | np.integer) for value in split):
         raise header.damaged("its split keys are not integers")

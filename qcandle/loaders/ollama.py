@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from qcandle.loaders import interleaved
+from qcandle.loaders.gguf import OLLAMA_MXFP4
 from qcandle.loaders.model_file import Metadata, ModelFile
+from qcandle.quant.formats import MXFP4
+from qcandle.quant.tensor import Tensor
 
 _TOKENIZER = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -40,6 +44,10 @@ def translate(file: ModelFile) -> None:
         _gemma_tokenizer(metadata)
     elif architecture == "llama":
         _llama(metadata)
+    elif architecture == "gptoss":
+        _gpt_oss(file)
+    elif architecture == "glm4moelite":
+        _glm4_moe_lite(metadata)
     if prefix + "norm_top_k_prob" in metadata and (experts := file.tensors.get("blk.0.ffn_down_exps.weight")):
         metadata.setdefault(prefix + "expert_feed_forward_length", experts.columns)
     for theirs, usual in _RENAMED.items():
@@ -77,6 +85,48 @@ def _gemma_tokenizer(metadata: Metadata) -> None:
     if _scalar(metadata, _TOKENIZER + "model") == "llama":
         metadata.setdefault(_TOKENIZER + "add_space_prefix", False)
         metadata.setdefault(_TEMPLATE, "gemma")  # Ollama keeps its own, in Go's syntax, in another file
+
+
+def _gpt_oss(file: ModelFile) -> None:
+    metadata, stored, file.tensors = file.metadata, file.tensors, {}
+    _rename_architecture(metadata, "gpt-oss")
+    metadata.setdefault("gpt-oss.rope.scaling.type", "yarn")
+    if "gpt-oss.feed_forward_length" in metadata:
+        metadata.setdefault("gpt-oss.expert_feed_forward_length", metadata["gpt-oss.feed_forward_length"])
+    if _scalar(metadata, _TOKENIZER + "model") == "gpt2":
+        metadata[_TOKENIZER + "pre"] = "gpt-4o"
+        metadata.setdefault(_TEMPLATE, "gpt-oss")
+    for name, tensor in stored.items():
+        name = name.replace(".attn_out.", ".attn_output.").replace(".ffn_norm.", ".post_attention_norm.")
+        name += ".weight" if name.endswith(".attn_sinks") else ""
+        tensor = _standard_mxfp4(tensor) if tensor.format == OLLAMA_MXFP4 else tensor
+        if ".ffn_gate_up_exps." in name and len(tensor.shape) > 1:
+            split = interleaved.alternate_columns if name.endswith(".bias") else interleaved.alternate_rows
+            file.tensors |= zip((name.replace("gate_up", part) for part in ("gate", "up")), split(tensor), strict=True)
+        else:
+            file.tensors[name] = tensor
+
+
+def _standard_mxfp4(tensor: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> np.ndarray:
+        blocks = (rows := tensor.read(start, stop)).reshape(-1, MXFP4.size)
+        return interleaved.mxfp4_blocks(blocks[:, 0], blocks[:, 1:]).reshape(rows.shape)
+
+    return Tensor(MXFP4, tensor.shape, read, tensor.release)
+
+
+def _glm4_moe_lite(metadata: Metadata) -> None:
+    """It has the sizes of a head under the keys for those of the cache, and the reverse."""
+    _rename_architecture(metadata, "deepseek2")
+    rank = _scalar(metadata, "deepseek2.attention.kv_lora_rank")
+    rotated = _scalar(metadata, "deepseek2.rope.dimension_count")
+    if isinstance(rank, int) and isinstance(rotated, int):
+        for key, cached in (("key_length", rank + rotated), ("value_length", rank)):
+            key = f"deepseek2.attention.{key}"
+            metadata |= {f"{key}_mla": metadata.get(key, 0), key: cached}
+    metadata["deepseek2.attention.head_count_kv"] = 1
+    if _scalar(metadata, _TOKENIZER + "model") == "gpt2":
+        metadata[_TOKENIZER + "pre"] = "glm4"
 
 
 def _llama(metadata: Metadata) -> None:

@@ -1,4 +1,4 @@
-"""Safetensors checkpoints, single or sharded. FP8 weights come out as F32, with their scales applied."""
+"""Safetensors checkpoints, single or sharded. FP8 comes out as F32 with its scales applied, and MXFP4 as GGUF's."""
 
 import os
 import re
@@ -9,13 +9,14 @@ import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.loaders import binary
+from qcandle.loaders.interleaved import mxfp4_blocks
 from qcandle.loaders.json_file import parse_json, read_json
-from qcandle.quant.formats import BF16, F16, F32, Format
+from qcandle.quant.formats import BF16, F16, F32, MXFP4, Format
 from qcandle.quant.tensor import Tensor
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER = 100_000_000
-SUPPORTED = "Supported are safetensors in F32, F16, BF16 or FP8, and GGUF and GGML files"
+SUPPORTED = "Supported are safetensors in F32, F16, BF16, FP8 or MXFP4, and GGUF and GGML files"
 PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
 
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
@@ -106,14 +107,14 @@ def refuse_mistral_format(name: str, files: list[str]) -> None:
 
 
 def quantization(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """A checkpoint's FP8 settings. Any other quantization is refused."""
+    """A checkpoint's FP8 or MXFP4 settings. Any other quantization is refused."""
     settings = config.get("quantization_config") or config.get("quantization") or {}
     if not isinstance(settings, dict):
         raise QcandleError(f"The quantization_config of {name} is not an object. Correct its config.json.")
     method = str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "MLX")).lower()
     if method == "compressed-tensors" and settings.get("format") not in ("float-quantized", "naive-quantized", "dense"):
         method += f" ({settings.get('format')})"
-    if settings and method not in ("fp8", "fbgemm_fp8", "compressed-tensors"):
+    if settings and method not in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"):
         raise QcandleError(f"{name} is already quantized with {method.upper()}. {SUPPORTED}: use the original model.")
     return settings
 
@@ -178,6 +179,23 @@ def _scaled(name: str, weight: Tensor, scale: Tensor, block: Any) -> Tensor:
     return Tensor(F32, weight.shape, read, weight.release)
 
 
+def _mxfp4(name: str, codes: Tensor, scales: Tensor | None) -> Tensor:
+    """`codes` is [..., blocks, 16] and `scales` is [..., blocks]."""
+    if scales is None or scales.format.size != 1 or codes.shape != (*scales.shape, 16):
+        raise QcandleError(f"The MXFP4 tensor {name} has no scales that fit {list(codes.shape)}. Download it again.")
+    count = scales.columns
+
+    def read(start: int, stop: int) -> np.ndarray:
+        blocks = mxfp4_blocks(scales.read(start, stop).ravel(), codes.read(start * count, stop * count))
+        return blocks.reshape(stop - start, count * MXFP4.size)
+
+    def release(start: int, stop: int) -> None:
+        scales.release(start, stop)
+        codes.release(start * count, stop * count)
+
+    return Tensor(MXFP4, (*scales.shape[:-1], count * MXFP4.block), read, release)
+
+
 def _unwrapped(folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the names that transformers gives them, without what a training framework added."""
     tensors: dict[str, Tensor] = {}
@@ -205,6 +223,10 @@ def read_safetensors(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
             name.endswith(".weight") and tensor.format.name[0] in "IU"
         ):
             raise QcandleError(f"{folder} holds integer weights ({name}), as GPTQ and AWQ write them. {SUPPORTED}.")
+        if name.endswith("_blocks") and tensor.format.name == "U8":
+            stem = name.removesuffix("_blocks")
+            tensors.pop(f"{stem}_scales", None)
+            tensors[stem] = _mxfp4(name, tensors.pop(name), stored.get(f"{stem}_scales"))
         if tensor.format.name in _FP8 and name in tensors and not name.endswith(_WEIGHT_SCALES):
             scales = [tensors.pop(name + suffix) for suffix in _WEIGHT_SCALES if name + suffix in tensors]
             if scales:

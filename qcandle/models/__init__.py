@@ -6,7 +6,7 @@ from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata, ModelFile
-from qcandle.models import bert, falcon, gemma, gpt2, llama, phi3, qwen, qwen35, smollm3, weights
+from qcandle.models import bert, deepseek, falcon, gemma, gpt2, gpt_oss, llama, phi3, qwen, qwen35, smollm3, weights
 from qcandle.models.architecture import Architecture, tensor_rows
 from qcandle.models.config_reader import LARGEST, ConfigReader
 from qcandle.program.graph import Graph
@@ -20,6 +20,8 @@ _FAMILIES: list[type[Architecture]] = [
     qwen35.Qwen35,
     gemma.Gemma2,
     gemma.Gemma3,
+    gpt_oss.GptOss,
+    deepseek.DeepSeek2,
     phi3.Phi3,
     smollm3.SmolLM3,
     falcon.Falcon,

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from qcandle.models.config_reader import LARGEST, MOST, ConfigReader
 from qcandle.models.transforms import Transform
+from qcandle.quant.tensor import Tensor
 
 Bias = Literal["optional", "required"] | None
 
@@ -77,6 +78,11 @@ class Architecture:
     def plain_name(cls, name: str) -> str:
         """The table's spelling of the name of a checkpoint's tensor."""
         return name
+
+    @classmethod
+    def plain_tensors(cls, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """What the table takes in place of a checkpoint's tensor, where only this family packs it so."""
+        return {name: tensor}
 
     def weights(self) -> list[Weight]:
         """Those outside the layers."""

@@ -24,7 +24,7 @@ def _frequencies(base: float, rotated: int) -> np.ndarray:
     return base ** (-np.arange(0, rotated - 1, 2) / rotated)
 
 
-def _yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
@@ -75,10 +75,10 @@ def _llama3_divisors(rope: ConfigReader, turns: np.ndarray) -> np.ndarray:
 
 
 def _yarn_settings(rope: ConfigReader, factor: float) -> dict[str, Any]:
-    magnitude = usual = _yarn_magnitude(factor)
+    magnitude = usual = yarn_magnitude(factor)
     strengths = [rope.number(key, 0, low=0) for key in ("mscale", "mscale_all_dim")]
     if all(strengths):
-        magnitude = _yarn_magnitude(factor, strengths[0]) / _yarn_magnitude(factor, strengths[1])
+        magnitude = yarn_magnitude(factor, strengths[0]) / yarn_magnitude(factor, strengths[1])
     return {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
@@ -139,8 +139,8 @@ class Rotary:
     def _yarn_magnitude(self, factor: float) -> float:
         """llama.cpp's converter also stores a multiplier of vLLM's, which is below 1, in place of a stated one."""
         stated = self._settings.number("rope.scaling.yarn_attn_factor", 0, low=0, high=100)
-        divisor = _yarn_magnitude(factor, self._settings.number("rope.scaling.yarn_log_multiplier", 0, low=0, high=100))
-        return stated if stated >= 1 else _yarn_magnitude(factor) / divisor
+        divisor = yarn_magnitude(factor, self._settings.number("rope.scaling.yarn_log_multiplier", 0, low=0, high=100))
+        return stated if stated >= 1 else yarn_magnitude(factor) / divisor
 
     def _yarn_ramp(self, base: float) -> np.ndarray:
         """0 for the pairs that turn over `beta_fast` times in the original context, rising to 1 at `beta_slow`."""

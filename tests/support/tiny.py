@@ -26,6 +26,13 @@ TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 
 
 _OWN_SETTINGS = {
+    "gpt-oss": {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
+    | {"attention.sliding_window": 24},
+    "deepseek2": {"attention.q_lora_rank": 64, "attention.kv_lora_rank": 64, "rope.dimension_count": 16}
+    | {"attention.head_count_kv": 1, "attention.key_length": 80, "attention.value_length": 64}
+    | {"attention.key_length_mla": 48, "attention.value_length_mla": 32, "expert_gating_func": 2}
+    | {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64, "expert_shared_count": 1}
+    | {"leading_dense_block_count": lambda layers: layers // 2},
     "qwen35": {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
     | {"ssm.inner_size": 128, "full_attention_interval": 2},
 }
