@@ -12,7 +12,7 @@ from qcandle import models
 from qcandle.converter.plan import plan_types
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.model_file import ModelFile
-from qcandle.quant.formats import F32, Format, writable
+from qcandle.quant.formats import F32, MXFP4, Format, writable
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
 
@@ -32,6 +32,12 @@ SHAPES = {
         "qwen3moe",
         (32000, 16, 1024, 1024, 16, 4),
         {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 1024},
+    ),
+    "gpt-oss": (  # a sixth of the 20B model's layers and of its vocabulary, so that their shares of a step stay
+        "gpt-oss",
+        (33536, 4, 2880, 2880, 64, 8),
+        {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
+        | {"attention.key_length": 64, "attention.value_length": 64, "attention.sliding_window": 128},
     ),
 }
 _POOL = 1021  # distinct rows of each type and length
@@ -60,6 +66,8 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
     metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
     shapes = models.tensor_shapes(metadata)
     tensors = {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}
+    if architecture == "gpt-oss":  # as published, and every mix keeps them so
+        tensors |= {key: _tensor(MXFP4, shape, 0) for key, shape in shapes.items() if key.endswith("_exps.weight")}
     if name == "thin":
         plan = dict.fromkeys(shapes, writable(mix))
     else:

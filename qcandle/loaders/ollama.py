@@ -57,6 +57,12 @@ def translate(file: ModelFile) -> None:
         metadata.setdefault("tokenizer.qcandle.end_token_ids", metadata[_TOKENIZER + "eos_token_ids"])
 
 
+def _rename_architecture(metadata: Metadata, name: str) -> None:
+    prefix, metadata["general.architecture"] = f"{metadata['general.architecture']}.", name
+    for key in [key for key in metadata if key.startswith(prefix)]:
+        metadata[f"{name}.{key.removeprefix(prefix)}"] = metadata.pop(key)
+
+
 def _scalar(metadata: Metadata, key: str) -> Any:
     """None for an array too, so that the result can be compared. The model's own checks report a wrong type."""
     value = metadata.get(key)

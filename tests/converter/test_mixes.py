@@ -27,6 +27,8 @@ MODELS = {
     "phi3": {"architecture": "phi3"},
     "falcon": {"architecture": "falcon", "layers": 32},
     "gpt2": {"architecture": "gpt2"},
+    "gpt-oss": {"architecture": "gpt-oss", "layers": 8},
+    "deepseek2": {"architecture": "deepseek2", "layers": 8, "settings": {"leading_dense_block_count": 2}},
 }
 
 
@@ -36,7 +38,7 @@ def skeleton(layers=18, width=256, hidden=256, tied=False, **sizes):
     metadata[f"{metadata['general.architecture']}.block_count"] = layers
     tensors = {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
-        format = F32 if len(shape) == 1 or "gate_inp" in name or "position" in name else F16
+        format = F32 if len(shape) == 1 or "gate_inp" in name or "position" in name or "bias" in name else F16
         tensors[name] = Tensor.from_bytes(format, shape, np.zeros(np.prod(shape) * format.size, np.uint8))
     return ModelFile("skeleton", metadata, tensors)
 

@@ -37,7 +37,7 @@ def test_a_tied_embedding_is_held_once(architecture):
     program, _ = models.build(file)
     assert program.ops[-1].matrices == (file.tensors["token_embd.weight"],)
     assert program.weight_bytes == sum(
-        t.nbytes for name, t in file.tensors.items() if t.rows > 1 and "conv" not in name
+        t.nbytes for name, t in file.tensors.items() if t.rows > 1 and "conv" not in name and "bias" not in name
     )
 
 

@@ -41,7 +41,11 @@ def test_llama_cpp_runs_our_file(checkpoint, tmp_path, name):
 def test_we_run_the_file_of_its_converter(peer_files, checkpoint, name):
     path = peer_files / f"{name}.gguf"
     file = read_gguf(path)
-    if name in ("phi3", "llama-yarn-tuned"):  # the file states settings that llama.cpp ignores, and we honour
+    if name in (
+        "phi3",
+        "llama-yarn-tuned",
+        "gpt-oss",
+    ):  # the file states settings that llama.cpp ignores, and we honour
         file = VARIANTS[name].assumed(file)
     theirs = llama_cpp_logits(path, tiny.TOKENS, CONTEXT)
     for device in tiny.BACKENDS:

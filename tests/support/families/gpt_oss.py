@@ -38,6 +38,7 @@ VARIANTS = {
             f"bias of {name}": changed(f"{name}.bias", np.zeros_like)
             for name in ("inp", "gate_exps", "up_exps", "down_exps")
         },
+        {"rope.scaling.yarn_truncate": True},
         save=_save,
     )
 }
