@@ -14,7 +14,7 @@ from qcandle.calibration.stream import Stream
 from qcandle.calibration.workers import Workers, runs
 from qcandle.kernels.reference.attention import attention_weights, rotate
 from qcandle.kernels.reference.stateless import normalize
-from qcandle.program.ops import Activations, Attention, Linear, Norm, Op
+from qcandle.program.ops import Activations, Attention, Elementwise, Linear, Norm, Op
 from qcandle.program.program import Program
 
 _QUERIES = 64  # per block, which skips the keys after it
@@ -84,12 +84,15 @@ def _head_costs(gradient: np.ndarray, size: int) -> np.ndarray:
 def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[OutputHessian] | None:
     """For each matrix of an op that `stream` has just run, if it makes the inputs of an attention."""
     norms = {other.outs[0]: other for other in program.ops if isinstance(other, Norm) and other.x in op.outs}
+    by_position = {other.outs[0] for other in program.lookups}  # scales of the queries, which are taken to be one
+    scaled = (other for other in program.ops if isinstance(other, Elementwise) and by_position & set(other.inputs))
+    unscaled = {other.outs[0]: other.inputs[0] for other in scaled}
     for attention in program.ops:
         if not (
             isinstance(attention, Attention) and attention.k and attention.v and attention.k.width == attention.v.width
         ):
             continue
-        inputs = attention.q, attention.k, attention.v
+        inputs = unscaled.get(attention.q, attention.q), attention.k, attention.v
         if isinstance(op, Linear) and op.outs == tuple(norms[x].x if x in norms else x for x in inputs):
             break
     else:

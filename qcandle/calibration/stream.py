@@ -14,7 +14,7 @@ from qcandle.kernels.backend import run_rows
 from qcandle.kernels.cpu import CpuBackend
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.loaders.model_file import ModelFile
-from qcandle.program.ops import Activations, Embed, Experts, HeadLinear, Linear, Norm, Op, Projection
+from qcandle.program.ops import Activations, Embed, Experts, HeadLinear, Linear, Lookup, Norm, Op, Projection
 from qcandle.program.program import Program
 from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
@@ -133,9 +133,8 @@ class Stream:
     def _on_sequences(self, op: Op) -> list[np.ndarray]:
         """The numpy backend looks up embeddings, since it does so without loading the table."""
         program = Program.of(*filter(None, [self._writers.pop(op, None), op]))
-        backend = (
-            ReferenceBackend(program) if isinstance(op, Embed) else CpuBackend(program, "f16", self._workers.threads)
-        )
+        looked_up = isinstance(op, Embed | Lookup)
+        backend = ReferenceBackend(program) if looked_up else CpuBackend(program, "f16", self._workers.threads)
         results = [np.full((len(self), out.width), np.nan, np.float32) for out in op.outs]
         with contextlib.closing(Engine(program, backend, self.length)) as engine:
             for chunk, rows in zip(self._chunks.tolist(), runs(len(self), self.length), strict=True):

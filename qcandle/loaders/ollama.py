@@ -26,6 +26,10 @@ _RENAMED = {  # after the architecture's prefix
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
     "norm_top_k_prob": "expert_weights_norm",
 }
+_MISTRAL3_RENAMED = {
+    "rope.scaling_beta": "attention.temperature_scale",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+}
 _OLLAMA_KEYS = (  # keys that only Ollama's converter writes
     *(f"{_TOKENIZER}add_{role}_token" for role in ("padding", "unknown")),
     *(f"gemma3.{key}" for key in ("mm.tokens_per_image", "vision.block_count", "rope.local.freq_base")),
@@ -40,8 +44,12 @@ def translate(file: ModelFile) -> None:
     from_ollama = any(key in metadata for key in _OLLAMA_KEYS)
     if architecture == "gemma3" and file.tensors and (from_ollama or _EPSILON not in metadata):
         _gemma3(file)
-    elif architecture == "gemma2" and from_ollama:
+    elif architecture in ("gemma", "gemma2") and from_ollama:
         _gemma_tokenizer(metadata)
+    elif architecture == "gemma4":
+        _gemma4(metadata)
+    elif architecture == "mistral3":
+        _mistral3(metadata)
     elif architecture == "llama":
         _llama(metadata)
     elif architecture == "gptoss":
@@ -133,6 +141,21 @@ def _glm4_moe_lite(metadata: Metadata) -> None:
     metadata["deepseek2.attention.head_count_kv"] = 1
     if _scalar(metadata, _TOKENIZER + "model") == "gpt2":
         metadata[_TOKENIZER + "pre"] = "glm4"
+
+
+def _gemma4(metadata: Metadata) -> None:
+    if (_scalar(metadata, _TOKENIZER + "model"), _scalar(metadata, _TOKENIZER + "pre")) == ("llama", "gemma4"):
+        metadata.setdefault(_TOKENIZER + "add_space_prefix", False)
+        if _TOKENIZER + "merges" in metadata:  # its scores are only the tokens' numbers
+            metadata[_TOKENIZER + "model"] = "gemma4"
+
+
+def _mistral3(metadata: Metadata) -> None:
+    if _scalar(metadata, "mistral3.rope.scaling.type") in ("", "default"):
+        del metadata["mistral3.rope.scaling.type"]
+    for theirs, usual in _MISTRAL3_RENAMED.items():
+        if f"mistral3.{theirs}" in metadata:
+            metadata.setdefault(f"mistral3.{usual}", metadata[f"mistral3.{theirs}"])
 
 
 def _llama(metadata: Metadata) -> None:

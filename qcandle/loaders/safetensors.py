@@ -25,7 +25,10 @@ _FORMATS: dict[str, Format] = {name: Format(name, -1, 1, size) for size, names i
 _FORMATS |= {format.name: format for format in (F32, F16, BF16)}
 
 _WEIGHT_SCALES = ("_scale", "_scale_inv")  # after a weight's name; despite the name, both multiply
-_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".output_scale", ".k_scale", ".v_scale", ".kv_scale")
+_ACTIVATION_SCALES = (
+    *(f".{name}_scale" for name in ["input", "output", "activation", "k", "v", "kv"]),
+    ".input_scale_ub",
+)
 
 # What torch.compile, FSDP and activation checkpointing add anywhere in a name; what DDP, Lightning and PEFT put first.
 _INNER_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")

@@ -6,7 +6,22 @@ from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata, ModelFile
-from qcandle.models import bert, deepseek, falcon, gemma, gpt2, gpt_oss, llama, phi3, qwen, qwen35, smollm3, weights
+from qcandle.models import (
+    bert,
+    deepseek,
+    falcon,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral3,
+    phi3,
+    qwen,
+    qwen35,
+    smollm3,
+    weights,
+)
 from qcandle.models.architecture import Architecture, tensor_rows
 from qcandle.models.config_reader import LARGEST, ConfigReader
 from qcandle.program.graph import Graph
@@ -18,10 +33,13 @@ _FAMILIES: list[type[Architecture]] = [
     qwen.Qwen3,
     qwen.Qwen3Moe,
     qwen35.Qwen35,
+    gemma.Gemma,
     gemma.Gemma2,
     gemma.Gemma3,
     gpt_oss.GptOss,
     deepseek.DeepSeek2,
+    gemma4.Gemma4,
+    mistral3.Mistral3,
     phi3.Phi3,
     smollm3.SmolLM3,
     falcon.Falcon,

@@ -16,6 +16,8 @@ from qcandle.program.state import KVCache
 Pairing = Literal["interleaved", "halves"] | None
 """Which values of a head RoPE turns together in a GGUF file, if there is RoPE."""
 
+PATTERN = "attention.sliding_window_pattern"
+
 
 class Sources(NamedTuple):
     """What a checkpoint calls the tensors of a layer's attention."""
@@ -34,6 +36,7 @@ class Attention:
     """If it is `gated`, each head's queries are followed by as many values that gate its output.
 
     GGUF may give head counts for each layer. A layer with 0 has no attention, and is False in `present`.
+    Where layers with and without a window differ in shape, `local` says which of them these are.
     """
 
     def __init__(
@@ -44,28 +47,30 @@ class Attention:
         causal: bool = True,
         gated: bool = False,
         sources: Sources | None = None,
+        local: bool | None = None,
     ) -> None:
         settings, self._width, self._eps = model.settings, model.width, model.eps
         self._causal, self._gated, self._sources = causal, gated, sources or Sources()
         heads = settings.layer_integers("attention.head_count", model.stored_layers)
         key = "attention.head_count_kv"
         kv_heads = settings.layer_integers(key, model.stored_layers) if key in settings else heads
-        self.present = [all(counts) for counts in zip(heads, kv_heads, strict=True)]
+        sliding, suffix = settings.layer_flags(PATTERN, model.stored_layers), "_swa" if local else ""
+        layers = zip(heads, kv_heads, sliding, strict=True)
+        self.present = [all(counts) and local in (None, slides) for *counts, slides in layers]
         shapes = set(compress(zip(heads, kv_heads, strict=True), self.present))
         if len(shapes) != 1:
             raise settings.error(f"the layers with attention should have one head count, but have {len(shapes)}")
         self.heads, self.kv_heads = shapes.pop()
         if self.heads % self.kv_heads:
             raise settings.error(f"{self.heads} attention heads cannot share {self.kv_heads} key and value heads")
-        self.head_size = settings.integer("attention.key_length", model.width // self.heads, high=MOST)
-        settings.choice("attention.value_length", [self.head_size])
+        self.head_size = settings.integer(f"attention.key_length{suffix}", model.width // self.heads, high=MOST)
+        settings.choice(f"attention.value_length{suffix}", [self.head_size])
         settings.choice("attention.causal", [causal])
         self.q_width, self.kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         self.scale, self.cap = settings.positive("attention.scale") or None, settings.positive("attn_logit_softcapping")
         window = settings.integer("attention.sliding_window", 0, low=0, high=2**64) if causal else 0
-        sliding = settings.layer_flags("attention.sliding_window_pattern", model.stored_layers)
         self.windows = [window if window and slides else None for slides in sliding]
-        self.rotary = pairing and Rotary(model, self.head_size, pairing == "interleaved")
+        self.rotary = pairing and Rotary(model, self.head_size, pairing == "interleaved", suffix)
 
     def weights(self, bias: Bias = "optional") -> list[Weight]:
         """A checkpoint holds the two values of each rotated pair half a head apart."""
@@ -100,10 +105,15 @@ class Attention:
         q, *gate = g.split(q, self.head_size, self.head_size) if self._gated else [q]
         if hasattr(block, "attn_q_norm"):
             q, k = g.rms_norm(q, block.attn_q_norm, self._eps), g.rms_norm(k, block.attn_k_norm, self._eps)
-        window = self.windows[block.layer]
-        rope = self.rotary.for_layer(block, local=bool(window)) if self.rotary else None
-        window = window if window and window < block.model.context else None
-        cache = KVCache(self.kv_heads, self.head_size, self.head_size, window)
-        sinks = getattr(block, "attn_sinks_weight", None)
-        mixed = g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks)
+        mixed = self.attend(g, block, q, k, v, self.cache(block))
         return g.linear(mixed * sigmoid(*gate) if gate else mixed, block.attn_output)
+
+    def cache(self, block: Weights) -> KVCache:
+        window = self.windows[block.layer]
+        window = window if window and window < block.model.context else None
+        return KVCache(self.kv_heads, self.head_size, self.head_size, window)
+
+    def attend(self, g: Graph, block: Weights, q: Node, k: Node | None, v: Node | None, cache: KVCache) -> Node:
+        rope = self.rotary.for_layer(block, local=bool(self.windows[block.layer])) if self.rotary else None
+        sinks = getattr(block, "attn_sinks_weight", None)
+        return g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from qcandle.models.architecture import Architecture, Bias, Weight, Weights
 from qcandle.models.config_reader import MOST, ConfigReader
 from qcandle.program.functions import sigmoid, silu
@@ -111,9 +113,10 @@ class Experts:
         shared = g.linear(self.shared.activation(*products[: len(inward)]), down)
         return routed + (shared * sigmoid(*gate) if gate else shared)
 
-    def mix(self, g: Graph, block: Weights, x: Node, scores: Node) -> Node:
-        """The routed experts alone, given the router's scores."""
-        routing = g.route(scores, self.router, block.exp_probs_b_bias if self._selection_bias else None, self.scale)
+    def mix(self, g: Graph, block: Weights, x: Node, scores: Node, scales: np.ndarray | float = 1.0) -> Node:
+        """The routed experts alone, given the router's scores and any scales of their outputs."""
+        bias = block.exp_probs_b_bias if self._selection_bias else None
+        routing = g.route(scores, self.router, bias, self.scale * scales)
         *inward, down = self.routed.matrices(block)
         return g.experts(x, routing, inward, self.routed.activation, down)
 

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3: a norm on both sides of each block, local and global layers, and scaled embeddings."""
+"""Gemma is Llama with GELU and scaled embeddings. Gemma 2 and 3 add norms after each block, and local layers."""
 
 from typing import Any
 
@@ -40,16 +40,34 @@ def _from_config(config: ConfigReader) -> dict[str, Any]:
     }
 
 
-class Gemma2(Llama):
+class Gemma(Llama):
+    name = "gemma"
+    model_types = {"gemma": {"vocab_size": 256000, "max_position_embeddings": 8192, "head_dim": 256}}
+    pairing, norm_transform = "halves", plus_one
+
+    def __init__(self, settings: ConfigReader) -> None:
+        super().__init__(settings)
+        self.feed_forward = FeedForward(self, geglu)
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        config.choice("hidden_act", configs.GELU)
+        config.choice("use_bidirectional_attention", [False])
+        return configs.rotary_decoder(config)
+
+    def embed(self, g: Graph, w: Weights) -> Node:
+        return g.embed(w.token_embd.weight, scale=self.width**0.5)
+
+
+class Gemma2(Gemma):
     name = "gemma2"
     model_types = {"gemma2": _CONFIG | _CAPS | {"vocab_size": 256000, "max_position_embeddings": 8192}}
     defaults = _CAPS | {"attention.sliding_window": 4096, "attention.sliding_window_pattern": 2}
-    pairing, norm_transform = "halves", plus_one
     layers_of_27b = 46
 
     def __init__(self, settings: ConfigReader) -> None:
         super().__init__(settings)
-        self.feed_forward, self.logit_cap = FeedForward(self, geglu), settings.positive("final_logit_softcapping")
+        self.logit_cap = settings.positive("final_logit_softcapping")
         # llama.cpp's files state no attention scale. Only the 27B models' is unusual, and their depth gives them away.
         if not self.attention.scale and self.layers == self.layers_of_27b:
             self.attention.scale = max(self.width // self.attention.heads, 1) ** -0.5
@@ -70,7 +88,7 @@ class Gemma2(Llama):
         ]
 
     def hidden(self, g: Graph, w: Weights) -> Node:
-        x = g.embed(w.token_embd.weight, scale=self.width**0.5)
+        x = self.embed(g, w)
         for block in g.layers(w.blocks):
             h = self.attention(g, block, g.rms_norm(x, block.attn_norm, self.eps))
             x = x + g.rms_norm(h, block.post_attention_norm, self.eps)

@@ -52,8 +52,11 @@ class Llama(Decoder):
     def layer_weights(self, layer: int) -> list[Weight]:
         return [*self.norms(), *self.attention.weights(), *self.feed_forward.weights()]
 
+    def embed(self, g: Graph, w: Weights) -> Node:
+        return g.embed(w.token_embd.weight)
+
     def hidden(self, g: Graph, w: Weights) -> Node:
-        x = g.embed(w.token_embd.weight)
+        x = self.embed(g, w)
         for block in g.layers(w.blocks):
             x = x + self.attention(g, block, g.rms_norm(x, block.attn_norm, self.eps))
             x = x + self.feed_forward(g, block, g.rms_norm(x, block.ffn_norm, self.eps))

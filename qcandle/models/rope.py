@@ -16,8 +16,9 @@ LONG_DIVISORS = "rope_factors_long.weight"
 TENSORS = (DIVISORS, SHORT_DIVISORS, LONG_DIVISORS)
 """Each holds a divisor for every frequency."""
 
-_ORIGINAL = "rope.scaling.original_context_length"
+ORIGINAL = "rope.scaling.original_context_length"
 _LOWEST_BASE = 1.001  # YaRN divides by its logarithm
+_UNROTATED = 1e30  # the divisor by which GGUF marks a pair that is left as it is
 
 
 def _frequencies(base: float, rotated: int) -> np.ndarray:
@@ -42,11 +43,14 @@ def from_config(config: ConfigReader, head_size: int) -> dict[str, Any]:
     settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": rotated}
 
     key = "rope_type" if "rope_type" in rope else "type"
-    kind = rope.choice(key, ["default", "linear", "llama3", "yarn", "longrope", "su"])
+    kind = rope.choice(key, ["default", "linear", "llama3", "yarn", "longrope", "su", "proportional"])
     if "factor" in rope:
         rope.text(key)  # a factor of no stated kind must not pass for no scaling
     if kind == "default":
         return settings
+    if kind == "proportional":  # the frequencies are spread over the whole head, and only the highest are used
+        divisors = np.where(np.arange(head_size // 2) < rotated // 2, rope.number("factor", 1), _UNROTATED)
+        return settings | {"rope.dimension_count": head_size, DIVISORS: divisors}
     if kind == "linear":
         return settings | {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
     key = "original_max_position_embeddings"
@@ -56,11 +60,11 @@ def from_config(config: ConfigReader, head_size: int) -> dict[str, Any]:
         return settings | {DIVISORS: _llama3_divisors(rope, turns)}
     factor = rope.number("factor", context / original)
     if kind == "yarn" and "long_factor" not in rope:  # early Phi-3 configs call LongRoPE yarn
-        return settings | {_ORIGINAL: original} | _yarn_settings(rope, factor)
+        return settings | {ORIGINAL: original} | _yarn_settings(rope, factor)
     magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
     return settings | {
         "rope.scaling.type": "longrope",
-        _ORIGINAL: original,
+        ORIGINAL: original,
         "rope.scaling.attn_factor": rope.number("attention_factor", magnitude),
         SHORT_DIVISORS: np.array(rope.numbers("short_factor", rotated // 2)),
         LONG_DIVISORS: np.array(rope.numbers("long_factor", rotated // 2)),
@@ -90,11 +94,11 @@ def _yarn_settings(rope: ConfigReader, factor: float) -> dict[str, Any]:
 
 
 class Rotary:
-    """The RoPE settings of a file. It turns the first `size` values of each head."""
+    """The RoPE settings of a file. It turns the first `size` values of each head, whose key ends in `suffix`."""
 
-    def __init__(self, model: Architecture, head_size: int, interleaved: bool) -> None:
+    def __init__(self, model: Architecture, head_size: int, interleaved: bool, suffix: str = "") -> None:
         self._settings, self._context, self.interleaved = model.settings, model.context, interleaved
-        self.size = model.settings.integer("rope.dimension_count", head_size, high=head_size)
+        self.size = model.settings.integer(f"rope.dimension_count{suffix}", head_size, high=head_size)
         if self.size % 2:
             raise model.settings.error(f"RoPE turns pairs of values, so it cannot cover {self.size} of each head")
         self._rotates = model.settings.layer_flags("attention.rope_pattern", model.stored_layers)
@@ -114,14 +118,14 @@ class Rotary:
     def _divided(self, rope: Rope, w: Weights) -> Rope:
         settings, name = self._settings, DIVISORS
         if w.rope_factors_long is not None or w.rope_factors_short is not None:
-            name = LONG_DIVISORS if w.context > settings.integer(_ORIGINAL) else SHORT_DIVISORS
+            name = LONG_DIVISORS if w.context > settings.integer(ORIGINAL) else SHORT_DIVISORS
         if (divisors := getattr(w, name.removesuffix(".weight"))) is None:
             if name != DIVISORS:
                 raise settings.error(f"the tensor {name} is missing")
             return rope
         if not (divisors >= 1e-6).all():
             raise settings.error(f"the tensor {name} should hold positive numbers, but holds {divisors.min()}")
-        return replace(rope, frequencies=rope.frequencies / divisors)
+        return replace(rope, frequencies=np.where(divisors < _UNROTATED / 2, rope.frequencies / divisors, 0))
 
     def _scaled(self) -> Rope:
         settings = self._settings
@@ -145,7 +149,7 @@ class Rotary:
     def _yarn_ramp(self, base: float) -> np.ndarray:
         """0 for the pairs that turn over `beta_fast` times in the original context, rising to 1 at `beta_slow`."""
         settings = self._settings
-        original = settings.integer(_ORIGINAL, self._context)
+        original = settings.integer(ORIGINAL, self._context)
         turns = [settings.number("rope.scaling.yarn_beta_fast", 32), settings.number("rope.scaling.yarn_beta_slow", 1)]
         first, last = (self.size / 2 * math.log(original / (2 * math.pi * count), base) for count in turns)
         if settings.flag("rope.scaling.yarn_truncate", True):
@@ -162,4 +166,4 @@ def weights(rotary: Rotary | None) -> list[Weight]:
 
 def default_context(model: Architecture, w: Weights) -> int:
     """LongRoPE's long factors are worse on short texts, so they wait until a longer context is asked for."""
-    return model.context if w.rope_factors_long is None else min(model.context, model.settings.integer(_ORIGINAL))
+    return model.context if w.rope_factors_long is None else min(model.context, model.settings.integer(ORIGINAL))

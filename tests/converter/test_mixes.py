@@ -70,6 +70,13 @@ def test_choices_are_llama_cpps(tmp_path, model, has_importance):
     compare_with_llama_quantize(tmp_path / "m.gguf", file, options)
 
 
+@pytest.mark.parametrize("experts", [None, 4])
+def test_gemma4_whose_later_layers_have_no_values(tmp_path, experts):
+    settings = {"attention.shared_kv_layers": 3, "embedding_length_per_layer_input": 256}
+    file = tiny_model("gemma4", "F16", layers=12, width=256, tied=True, experts=experts, settings=settings)
+    compare_with_llama_quantize(tmp_path / "m.gguf", file, tried=["Q3_K_M", "Q4_0", "Q4_K_S", "Q4_K_M", "Q8_0"])
+
+
 def test_an_architecture_that_cannot_run_is_quantized_by_names_and_shapes(tmp_path, caplog):
     """Only some layers have values or a feed-forward network, and the other matrices are from many families."""
     source = skeleton()

@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 
+from qcandle import models
 from qcandle.kernels.cuda import CudaBackend, lowering, self_check
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.program import functions
@@ -16,7 +17,7 @@ from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K
 from qcandle.runtime import devices
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
-from tests.support import programs
+from tests.support import programs, tiny
 from tests.support.cuda_host.device import HostDevice
 from tests.support.oracles import relative_error
 
@@ -145,6 +146,18 @@ def test_offloaded_layers(monkeypatch):
     backend = devices.create_engine(program, 100, device="cuda", gpu_layers=1).backend
     assert backend.device == "cpu+cuda:0"
     assert relative_error(programs.run(program, backend, [20, 1, 2]), programs.expected(program, 23)) < 3e-3
+
+
+@pytest.mark.parametrize("layers", [2, 4])
+def test_gemma4_keeps_its_per_layer_table_on_the_host(monkeypatch, layers):
+    """Its last two layers share a cache."""
+    monkeypatch.setattr(devices, "open_gpu", lambda index: device())
+    settings = {"attention.shared_kv_layers": 1, "attention.sliding_window_pattern": np.array([1, 0, 0, 0], bool)}
+    file = tiny.tiny_model("gemma4", layers=4, width=32, hidden=32, heads=2, settings=settings)
+    program, _ = models.build(file)
+    backend = devices.create_engine(program, 100, device="cuda", gpu_layers=layers).backend
+    assert backend.device == ("cuda:0" if layers == 4 else "cpu+cuda:0")
+    assert relative_error(programs.run(program, backend, [5, 1]), programs.expected(program, 6)) < 3e-3
 
 
 @pytest.mark.skipif(not ON_GPU, reason="on the host, other tests cover each side")

@@ -111,3 +111,26 @@ def test_llama3_without_a_pre_tokenizer(tmp_path):
 def test_other_files_are_not_changed(tmp_path, architecture):
     file = files.small_model(architecture, context=131072)
     assert loaders.open_file(files.saved(tmp_path / "m.gguf", file)).metadata.keys() == file.metadata.keys()
+
+
+def test_gemma4_with_its_audio_tower_and_merges(tmp_path):
+    file = files.small_model("gemma4", tied=True)
+    towers = ModelFile("", file.metadata, file.tensors | {"a.conv1d.0.weight": file.tensors["output_norm.weight"]})
+    scores = np.arange(len(files.PIECES), dtype=np.float32)
+    path = blob(tmp_path, towers, tokenizer={"pre": "gemma4", "merges": ["a b"], "scores": scores, "bos_token_id": 1})
+    assert same_logits(path, file)
+    assert qcandle.load_tokenizer(path).encode("ab ab") == [1, *map(files.PIECES.index, ("ab", "▁", "ab"))]
+
+
+def test_mistral3_has_other_keys_for_its_scales(tmp_path):
+    usual = {"attention.temperature_scale": 0.25, "rope.scaling.yarn_log_multiplier": 1.0}
+    file = files.small_model("mistral3", settings=YARN | usual | {"rope.scaling.original_context_length": 32})
+    assert same_logits(
+        blob(tmp_path, file, usual, {"rope.scaling_beta": 0.25, "rope.scaling.mscale_all_dim": 1.0}), file
+    )
+
+
+def test_mistral3_states_an_empty_scaling(tmp_path):
+    file = files.small_model("mistral3")
+    empty = {"rope.scaling.type": "", "rope.scaling.factor": 0.0, "rope.scaling.beta_fast": 0.0}
+    assert same_logits(blob(tmp_path, file, keys=empty), file)

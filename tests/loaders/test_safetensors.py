@@ -33,6 +33,7 @@ def test_fp8_scales_are_applied(tmp_path, dtype, suffix, shape, block):
     torch.manual_seed(0)
     weight, scale = torch.randn(40, 48).to(dtype), torch.rand(shape)
     stored = {"a.weight": weight, f"a.weight_{suffix}": scale, "a.input_scale": torch.ones(1)}
+    stored["a.activation_scale"] = torch.ones(())  # as Ministral 3 names it
     save_file(stored, tmp_path / "model.safetensors")
     settings = {"quant_method": "fp8", "weight_block_size": block if suffix == "scale_inv" else None}
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))

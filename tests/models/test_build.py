@@ -1,6 +1,7 @@
 """What `build` makes of a file's metadata and tensors, and what it refuses."""
 
 import math
+import re
 import tracemalloc
 from dataclasses import replace
 
@@ -36,9 +37,8 @@ def test_a_tied_embedding_is_held_once(architecture):
     file = tiny_model(architecture, tied=True)
     program, _ = models.build(file)
     assert program.ops[-1].matrices == (file.tensors["token_embd.weight"],)
-    assert program.weight_bytes == sum(
-        t.nbytes for name, t in file.tensors.items() if t.rows > 1 and "conv" not in name and "bias" not in name
-    )
+    held = (t for name, t in file.tensors.items() if t.rows > 1 and not re.search("conv|bias|per_layer_token", name))
+    assert program.weight_bytes == sum(tensor.nbytes for tensor in held)
 
 
 def test_a_llama_layer_is_five_ops():
@@ -105,7 +105,8 @@ attention.rope_pattern rope.dimension_count rope.freq_base rope.freq_base_swa ro
 rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_length rope.scaling.yarn_beta_fast
 rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate rope.scaling.yarn_attn_factor rope.scaling.yarn_log_multiplier
 nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.state_size ssm.group_count
-ssm.time_step_rank ssm.inner_size"""
+attention.shared_kv_layers attention.key_length_swa rope.dimension_count_swa attention.k_eq_v
+embedding_length_per_layer_input attention.temperature_scale ssm.time_step_rank ssm.inner_size"""
 _NUMBERS = [0, 1, 3, -1, 0.5, 1e-40, 1e38, math.nan, math.inf, np.uint32(2**32 - 1), np.uint64(2**63), 2**31 - 1]
 
 

@@ -24,7 +24,8 @@ def main(source, *paths):
 
     for folder, output in zip(paths[::2], paths[1::2], strict=True):
         config = json.loads(Path(folder, "config.json").read_text())
-        conversion.get_model_class(config["architectures"][0]).set_vocab = set_vocab
+        model = conversion.get_model_class(config["architectures"][0])
+        getattr(model, "Ministral3Model", model).set_vocab = set_vocab  # Mistral 3's converter delegates to that class
         tokenizer = {"model": {"vocab": TOKENS}, "added_tokens": []}  # Gemma 3's converter counts these
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
         options = ["--fuse-qkv"] if "fused" in Path(output).name else []

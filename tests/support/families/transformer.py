@@ -94,6 +94,7 @@ VARIANTS = {
         {"raw weights": setting("expert_weights_norm", True)},
         {"expert_weights_norm": True},
     ),
+    "gemma1": Variant("gemma", {"head_dim": 32}, _GEMMA),
     "gemma2": Variant(
         "gemma2",
         _GEMMA_CONFIG | {"query_pre_attn_scalar": 12, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
