@@ -24,6 +24,9 @@ _KEYS = (
     "attention.head_count",
     "attention.head_count_kv",
 )
+_QWEN35 = {"attention.key_length": 256, "attention.value_length": 256, "rope.dimension_count": 64}
+_QWEN35 |= {"rope.dimension_sections": np.int32([11, 11, 10, 0]), "full_attention_interval": 4}
+_QWEN35 |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16}
 SHAPES = {
     "llama-8b": ("llama", (128256, 32, 4096, 14336, 32, 8), {}),
     "smol-1.7b": ("llama", (49152, 24, 2048, 8192, 32, 32), {}),
@@ -38,6 +41,18 @@ SHAPES = {
         (33536, 4, 2880, 2880, 64, 8),
         {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
         | {"attention.key_length": 64, "attention.value_length": 64, "attention.sliding_window": 128},
+    ),
+    "qwen3.5-0.8b": (
+        "qwen35",
+        (248320, 24, 1024, 3584, 8, 2),
+        _QWEN35 | {"ssm.time_step_rank": 16, "ssm.inner_size": 2048},
+    ),
+    "qwen3.5-moe": (  # a tenth of the layers of 35B-A3B, and a tenth of its vocabulary
+        "qwen35moe",
+        (24832, 4, 2048, 512, 16, 2),
+        _QWEN35
+        | {"ssm.time_step_rank": 32, "ssm.inner_size": 4096, "expert_count": 256, "expert_used_count": 8}
+        | {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512},
     ),
 }
 _POOL = 1021  # distinct rows of each type and length
@@ -72,9 +87,9 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
         plan = dict.fromkeys(shapes, writable(mix))
     else:
         plan = plan_types(ModelFile(name, metadata, tensors), mix)
-    return ModelFile(
-        name, metadata, {key: _tensor(plan[key], shape, seed) for seed, (key, shape) in enumerate(shapes.items())}
-    )
+    tensors = {key: _tensor(plan[key], shape, seed) for seed, (key, shape) in enumerate(shapes.items())}
+    decays = {key: Tensor.from_floats(np.full(shape, -0.1)) for key, shape in shapes.items() if key.endswith("ssm_a")}
+    return ModelFile(name, metadata, tensors | decays)
 
 
 if __name__ == "__main__":

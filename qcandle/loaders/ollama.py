@@ -1,6 +1,6 @@
 """Translates what Ollama's GGUF files state differently, or leave to its engine, into llama.cpp's keys.
 
-The tensors stay as they are, a vision tower among them. A file in llama.cpp's form is not changed.
+Some tensors are renamed, and all stay, a vision tower too. A file in llama.cpp's form is not changed.
 """
 
 from typing import Any
@@ -56,6 +56,10 @@ def translate(file: ModelFile) -> None:
         _gpt_oss(file)
     elif architecture == "glm4moelite":
         _glm4_moe_lite(metadata)
+    elif architecture in ("qwen35", "qwen35moe", "qwen3next"):
+        _qwen35(file, prefix)
+    elif architecture in ("lfm2", "lfm2moe"):
+        _lfm2(file, prefix)
     if prefix + "norm_top_k_prob" in metadata and (experts := file.tensors.get("blk.0.ffn_down_exps.weight")):
         metadata.setdefault(prefix + "expert_feed_forward_length", experts.columns)
     for theirs, usual in _RENAMED.items():
@@ -63,6 +67,8 @@ def translate(file: ModelFile) -> None:
             metadata.setdefault(prefix + usual, metadata[prefix + theirs])
     if _TOKENIZER + "eos_token_ids" in metadata:
         metadata.setdefault("tokenizer.qcandle.end_token_ids", metadata[_TOKENIZER + "eos_token_ids"])
+    if architecture == "qwen35moe" and any(name.endswith(".ssm_ba.weight") for name in file.tensors):
+        _rename_architecture(metadata, "qwen3next")  # its converter names Qwen3-Next after its successor
 
 
 def _rename_architecture(metadata: Metadata, name: str) -> None:
@@ -166,3 +172,23 @@ def _llama(metadata: Metadata) -> None:
     if is_llama3 and _scalar(metadata, _TOKENIZER + "pre") in (None, "", "default"):
         metadata[_TOKENIZER + "pre"] = "llama-bpe"
         metadata.setdefault(_TEMPLATE, "llama3")
+
+
+def _qwen35(file: ModelFile, prefix: str) -> None:
+    metadata, heads, sections = file.metadata, prefix + "attention.head_count_kv", prefix + "rope.dimension_sections"
+    if isinstance(counts := metadata.get(heads), np.ndarray) and counts.any():
+        metadata[heads] = counts.max()
+        metadata.setdefault(prefix + "attention.recurrent_layers", counts == 0)
+    if isinstance(sizes := metadata.get(sections), np.ndarray) and len(sizes) == 3:
+        metadata[sections] = np.pad(sizes, (0, 1))
+    for name in [name for name in file.tensors if name.endswith(".ssm_dt")]:
+        file.tensors[f"{name}.bias"] = file.tensors.pop(name)
+
+
+def _lfm2(file: ModelFile, prefix: str) -> None:
+    if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
+        file.tensors["token_embd_norm.weight"] = file.tensors.pop("output_norm.weight")
+        if _scalar(file.metadata, _TOKENIZER + "model") == "gpt2":
+            file.metadata[_TOKENIZER + "pre"] = "lfm2"
+        if gate := file.tensors.get("blk.0.ffn_gate.weight"):  # the stated size may be the config's, unadjusted
+            file.metadata[prefix + "feed_forward_length"] = gate.rows

@@ -71,7 +71,7 @@ class ConfigReader:
         items = self._list(key, count)
         return [items.number(index) for index in items.values]
 
-    def integers(self, key: str, count: int, low: int = 0, high: int = LARGEST) -> list[int]:
+    def integers(self, key: str, count: int | None, low: int = 0, high: int = LARGEST) -> list[int]:
         items = self._list(key, count)
         return [items.integer(index, None, low, high) for index in items.values]
 
@@ -108,10 +108,10 @@ class ConfigReader:
             raise self.error(f"the setting {self.prefix}{key} is missing")
         return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
-    def _list(self, key: str, count: int) -> "ConfigReader":
+    def _list(self, key: str, count: int | None) -> "ConfigReader":
         values = self._get(key, None)
-        if not isinstance(values, list) or len(values) != count:
-            raise self._wrong(key, f"a list of {count} values")
+        if not isinstance(values, list) or count not in (None, len(values)):
+            raise self._wrong(key, "a list" if count is None else f"a list of {count} values")
         return ConfigReader(self.source, {f"[{index}]": value for index, value in enumerate(values)}, self.prefix + key)
 
     def _wrong(self, key: str, expected: str, default: Any = None) -> QcandleError:

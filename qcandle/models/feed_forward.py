@@ -17,6 +17,9 @@ from qcandle.program.ops import Dense, Router
 Activation = Callable[..., Node]
 """From the products with the gate matrix, if there is one, and the up matrix, to the input of the down matrix."""
 
+Shared = Literal["plain", "gated"] | None
+"""An expert that every token passes through. A sigmoid of its input scales a gated one."""
+
 SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
 """The values of `expert_gating_func`."""
 
@@ -72,12 +75,12 @@ class FeedForward:
 class Experts:
     """`bias` is that of the router and the routed experts. `selection_bias` is added to the weights only to choose.
 
-    Every token also passes through a `shared` expert, if the settings give it a size. A sigmoid scales a "gated" one.
+    There is a `shared` expert only if the settings also give it a size.
     """
 
     def __init__(
         self, model: Architecture, activation: Activation = swiglu, *, gated: bool = True, sources: Sources = Sources(),
-        bias: Bias = None, selection_bias: Bias = None, shared: Literal["plain", "gated"] | None = None,
+        bias: Bias = None, selection_bias: Bias = None, shared: Shared = None,
     ) -> None:  # fmt: skip
         settings, self._width, self._sources = model.settings, model.width, sources
         self._bias, self._selection_bias, self._shared_gate = bias, selection_bias, shared == "gated"

@@ -7,7 +7,7 @@ from qcandle.models.architecture import Weight, Weights
 from qcandle.models.attention import Attention, Pairing
 from qcandle.models.config_reader import ConfigReader
 from qcandle.models.decoder import Decoder
-from qcandle.models.feed_forward import dense_or_experts
+from qcandle.models.feed_forward import Shared, dense_or_experts
 from qcandle.models.transforms import Transform
 from qcandle.program.graph import Graph
 from qcandle.program.node import Node
@@ -26,10 +26,12 @@ class Llama(Decoder):
     }
     pairing: ClassVar[Pairing] = "interleaved"
     norm_transform: ClassVar[Transform | None] = None
+    shared_expert: ClassVar[Shared] = None
 
     def __init__(self, settings: ConfigReader) -> None:
         super().__init__(settings)
-        self.attention, self.feed_forward = Attention(self, self.pairing), dense_or_experts(self)
+        self.attention = Attention(self, self.pairing)
+        self.feed_forward = dense_or_experts(self, shared=self.shared_expert)
 
     @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:

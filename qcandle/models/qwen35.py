@@ -1,13 +1,13 @@
-"""Qwen3.5, 3.6 and 3.8: three Gated DeltaNet layers to each layer of gated attention.
+"""Qwen3-Next, and Qwen3.5, 3.6 and 3.8, dense or MoE: three Gated DeltaNet layers to each layer of gated attention.
 
-Their multimodal RoPE turns each pair by one of three coordinates. In text all three are the position, so it is plain.
+Qwen3.5's multimodal RoPE turns each pair by one of three coordinates. In text each is the position, so it is plain.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from qcandle.models import configs, delta_net
+from qcandle.models import configs, delta_net, qwen
 from qcandle.models.architecture import Weight, Weights
 from qcandle.models.attention import Attention
 from qcandle.models.config_reader import ConfigReader, periodic
@@ -17,7 +17,9 @@ from qcandle.program.graph import Graph
 from qcandle.program.node import Node
 
 _CONFIG = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
+_MOE_CONFIG = _CONFIG | {"num_key_value_heads": 2, "norm_topk_prob": True}
 _RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+_SECTIONS = "rope.dimension_sections"
 
 
 class Qwen35(Llama):
@@ -25,10 +27,11 @@ class Qwen35(Llama):
     model_types = {"qwen3_5": _CONFIG, "qwen3_5_text": _CONFIG}
     defaults = {_INTERVAL: 4}
     pairing, norm_transform, ignored = "halves", plus_one, r"(visual|mtp)\..*"
+    recurrence: ClassVar[type[delta_net.DeltaNet]] = delta_net.DeltaNet
 
     def __init__(self, settings: ConfigReader) -> None:
         super().__init__(settings)
-        self.attention, self.delta_net = Attention(self, "halves", gated=True), delta_net.DeltaNet(self)
+        self.attention, self.delta_net = Attention(self, "halves", gated=True), self.recurrence(self)
         self.recurrent = settings.layer_flags(_RECURRENT if _RECURRENT in settings else _INTERVAL, self.stored_layers)
 
     @classmethod
@@ -43,7 +46,8 @@ class Qwen35(Llama):
         return {
             **configs.swiglu_decoder(config),
             **delta_net.from_config(config),
-            "rope.dimension_sections": np.array([*sections, 0], np.int32),
+            **(qwen.experts_from_config(config, shared=True) if cls.shared_expert else {}),
+            _SECTIONS: np.array([*sections, 0], np.int32),
             _INTERVAL: interval,
             _RECURRENT: np.array(recurrent),
         }
@@ -64,3 +68,19 @@ class Qwen35(Llama):
             x = x + mixer(g, block, g.rms_norm(x, block.attn_norm, self.eps))
             x = x + self.feed_forward(g, block, g.rms_norm(x, block.post_attention_norm, self.eps))
         return g.rms_norm(x, w.output_norm, self.eps)
+
+
+class Qwen35Moe(Qwen35):
+    name = "qwen35moe"
+    model_types = {"qwen3_5_moe": _MOE_CONFIG, "qwen3_5_moe_text": _MOE_CONFIG}
+    shared_expert = "gated"
+
+
+class Qwen3Next(Qwen35Moe):
+    name = "qwen3next"
+    model_types = {"qwen3_next": _MOE_CONFIG}
+    recurrence = delta_net.FusedDeltaNet
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        return {key: value for key, value in super().from_config(config).items() if key != _SECTIONS}

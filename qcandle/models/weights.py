@@ -15,8 +15,8 @@ from qcandle.program.ops import Dense
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
-_EXTRAS = re.compile(r"(v|a|mm|model\.vision_tower)\..*|blk\.\d+\.attn_rot_embd.*")
-"""Vision and audio towers, and stored RoPE frequencies."""
+_EXTRAS = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..*|blk\.\d+\.attn_rot_embd.*")
+"""Vision and audio towers, layers for multi-token prediction, and stored RoPE frequencies."""
 
 FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),

@@ -73,6 +73,21 @@ def test_gemma3_as_published(tmp_path):
     assert_matches(tmp_path, model)
 
 
+def test_lfm2_as_first_published(tmp_path):
+    model = saved(tmp_path, "lfm2")
+    modern = "layer_types", "intermediate_size", "rope_parameters", "tie_word_embeddings"
+    edit_config(tmp_path, *modern, full_attn_idxs=[1], block_ff_dim=192, rope_theta=1e6, tie_embedding=True)
+    assert_matches(tmp_path, model)
+
+
+def test_qwen3_next_as_published(tmp_path):
+    model = saved(tmp_path, "qwen3-next")
+    older = {"full_attention_interval": 2, "rope_theta": 1000, "partial_rotary_factor": 0.25, "rope_scaling": None}
+    edit_config(tmp_path, "layer_types", "rope_parameters", **older)
+    edit_tensors(tmp_path, lambda tensors: tensors | {"mtp.fc.weight": torch.ones(128, 256)})
+    assert_matches(tmp_path, model)
+
+
 def test_falcon_as_first_published(tmp_path):
     model = saved(tmp_path, "falcon-40b")
     modern = "num_hidden_layers", "num_attention_heads", "num_kv_heads", "new_decoder_architecture", "rope_parameters"
@@ -88,6 +103,7 @@ def test_falcon_as_first_published(tmp_path):
         ("falcon-40b", {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 96}),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention"], "attn_logit_softcapping": None}),
         ("gpt2", {"n_inner": 96, "tie_word_embeddings": False}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False}),
         ("llama", {"head_dim": 24}),
         ("mistral", {"sliding_window": None}),
         ("mixtral", {"sliding_window": 24}),

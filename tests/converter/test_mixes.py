@@ -17,6 +17,7 @@ from tests.support import files
 from tests.support.oracles import llama_cpp_folder
 from tests.support.tiny import tiny_model
 
+_EVERY_THIRD = np.tile(np.int32([0, 0, 2]), 6)
 MODELS = {
     "llama": {},
     "tied": {"tied": True, "kv_heads": 4},
@@ -24,6 +25,9 @@ MODELS = {
     "ragged": {"width": 288, "hidden": 272, "heads": 4},
     "eight experts": {"experts": 8},
     "qwen3moe": {"architecture": "qwen3moe"},
+    "qwen35moe": {"architecture": "qwen35moe", "settings": {"rope.dimension_sections": np.ones(4, np.int32)}},
+    "qwen3next": {"architecture": "qwen3next", "settings": {"expert_feed_forward_length": 256}},
+    "lfm2moe": {"architecture": "lfm2moe", "settings": {"attention.head_count_kv": _EVERY_THIRD}},
     "phi3": {"architecture": "phi3"},
     "falcon": {"architecture": "falcon", "layers": 32},
     "gpt2": {"architecture": "gpt2"},
@@ -32,13 +36,14 @@ MODELS = {
 }
 
 
-def skeleton(layers=18, width=256, hidden=256, tied=False, **sizes):
+def skeleton(layers=18, width=256, hidden=256, tied=False, settings=None, **sizes):
     """A model of zeros."""
     metadata = tiny_model(layers=1, width=width, hidden=hidden, **sizes).metadata
-    metadata[f"{metadata['general.architecture']}.block_count"] = layers
+    for key, value in {"block_count": layers, **(settings or {})}.items():
+        metadata[f"{metadata['general.architecture']}.{key}"] = value
     tensors = {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
-        format = F32 if len(shape) == 1 or "gate_inp" in name or "position" in name or "bias" in name else F16
+        format = F32 if len(shape) == 1 or re.search(r"gate_inp|position|bias|conv(1d)?\.weight", name) else F16
         tensors[name] = Tensor.from_bytes(format, shape, np.zeros(np.prod(shape) * format.size, np.uint8))
     return ModelFile("skeleton", metadata, tensors)
 

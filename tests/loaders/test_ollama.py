@@ -90,6 +90,29 @@ def test_qwen3_experts(tmp_path):
     assert same_logits(blob(tmp_path, file, ["expert_weights_norm", "expert_feed_forward_length"], keys), file)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "stated"),
+    [("qwen35", "qwen35"), ("qwen35moe", "qwen35moe"), ("qwen3next", "qwen3next"), ("qwen3next", "qwen35moe")],
+)
+def test_qwen35_and_qwen3_next(tmp_path, architecture, stated):
+    file = files.small_model(architecture, layers=3, settings={"rope.dimension_sections": np.int32([2, 1, 1, 0])})
+    metadata = {key.replace(architecture, stated): value for key, value in file.metadata.items()}
+    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): tensor for name, tensor in file.tensors.items()}
+    theirs = ModelFile("", metadata | {"general.architecture": stated}, tensors)
+    keys = {"attention.head_count_kv": np.uint32([0, 2, 0]), "rope.dimension_sections": np.int32([2, 1, 1])}
+    keys |= {"feed_forward_length": 0, "norm_top_k_prob": True} if architecture != "qwen35" else {}
+    copy = qcandle.convert(blob(tmp_path, theirs, ["full_attention_interval"], keys), tmp_path, "COPY")
+    tensors |= dict.fromkeys(("mtp.fc.weight", "v.pos_embed.weight"), tensors["token_embd.weight"])
+    assert same_logits(blob(tmp_path, theirs, ["full_attention_interval"], keys), file)
+    assert oracles.relative_error(oracles.llama_cpp_logits(copy, tiny.TOKENS), tiny.logits(file)) < 0.01
+
+
+def test_lfm2(tmp_path):
+    file = files.small_model("lfm2")
+    tensors = {name.replace("token_embd_norm", "output_norm"): tensor for name, tensor in file.tensors.items()}
+    assert same_logits(blob(tmp_path, ModelFile("", file.metadata, tensors), keys={"feed_forward_length": 288}), file)
+
+
 def test_llama_rotates_whole_heads(tmp_path):
     file = files.small_model(head_size=16)
     assert same_logits(blob(tmp_path, file, keys={"attention.head_dim": 16, "rope.dimension_count": 8}), file)
@@ -107,7 +130,7 @@ def test_llama3_without_a_pre_tokenizer(tmp_path):
     assert qcandle.load_tokenizer(path).encode(text) == qcandle.load_tokenizer(usual.name).encode(text)
 
 
-@pytest.mark.parametrize("architecture", ["gemma3", "gemma2", "llama"])
+@pytest.mark.parametrize("architecture", ["gemma3", "gemma2", "llama", "qwen35moe", "lfm2"])
 def test_other_files_are_not_changed(tmp_path, architecture):
     file = files.small_model(architecture, context=131072)
     assert loaders.open_file(files.saved(tmp_path / "m.gguf", file)).metadata.keys() == file.metadata.keys()

@@ -1,7 +1,6 @@
 """What `build` makes of a file's metadata and tensors, and what it refuses."""
 
 import math
-import re
 import tracemalloc
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import pytest
 
 from qcandle import models
 from qcandle.base.errors import QcandleError
+from qcandle.models.architecture import tensor_rows
 from qcandle.program.ops import Attention, Linear
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
@@ -37,8 +37,9 @@ def test_a_tied_embedding_is_held_once(architecture):
     file = tiny_model(architecture, tied=True)
     program, _ = models.build(file)
     assert program.ops[-1].matrices == (file.tensors["token_embd.weight"],)
-    held = (t for name, t in file.tensors.items() if t.rows > 1 and not re.search("conv|bias|per_layer_token", name))
-    assert program.weight_bytes == sum(tensor.nbytes for tensor in held)
+    rows = (row for table in models.identify(file).tables() for row in tensor_rows(*table))
+    matrices = {row.name for row in rows if not row.is_array and "per_layer_token" not in row.name}
+    assert program.weight_bytes == sum(t.nbytes for name, t in file.tensors.items() if name in matrices)
 
 
 def test_a_llama_layer_is_five_ops():
@@ -106,7 +107,9 @@ rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_lengt
 rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate rope.scaling.yarn_attn_factor rope.scaling.yarn_log_multiplier
 nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.state_size ssm.group_count
 attention.shared_kv_layers attention.key_length_swa rope.dimension_count_swa attention.k_eq_v
-embedding_length_per_layer_input attention.temperature_scale ssm.time_step_rank ssm.inner_size"""
+embedding_length_per_layer_input attention.temperature_scale ssm.time_step_rank ssm.inner_size
+shortconv.l_cache leading_dense_block_count expert_gating_func expert_weights_scale
+expert_group_count expert_group_used_count expert_shared_count expert_shared_feed_forward_length"""
 _NUMBERS = [0, 1, 3, -1, 0.5, 1e-40, 1e38, math.nan, math.inf, np.uint32(2**32 - 1), np.uint64(2**63), 2**31 - 1]
 
 

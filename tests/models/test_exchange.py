@@ -9,6 +9,7 @@ import pytest
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.gguf import read_gguf
+from qcandle.loaders.safetensors import read_safetensors
 from tests.support import peer_converter, tiny
 from tests.support.oracles import llama_cpp_folder, llama_cpp_logits, llama_cpp_module, relative_error
 from tests.support.variants import DECODERS, VARIANTS
@@ -60,3 +61,22 @@ def test_its_option_to_fuse_queries_keys_and_values(peer_files, checkpoint):
     file = read_gguf(peer_files / "fused.gguf")
     assert "blk.0.attn_qkv.bias" in file.tensors
     assert relative_error(tiny.logits(file), checkpoint("qwen2")[1]) < LIMIT
+
+
+def test_early_qwen3_next_files_keep_the_checkpoints_fused_matrix(checkpoint, tmp_path):
+    folder, expected = checkpoint("qwen3-next")
+    file = from_checkpoint(folder)
+    del file.tensors["blk.0.attn_qkv.weight"], file.tensors["blk.0.attn_gate.weight"]
+    file.tensors["blk.0.ssm_in.weight"] = read_safetensors(folder)["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    write_gguf(tmp_path / "early.gguf", file.metadata | peer_converter.VOCABULARY, file.tensors)
+    assert relative_error(tiny.logits(read_gguf(tmp_path / "early.gguf")), expected) < LIMIT
+    assert relative_error(llama_cpp_logits(tmp_path / "early.gguf", tiny.TOKENS, CONTEXT), expected) < LIMIT
+
+
+def test_its_quantized_file_with_a_shared_expert_and_a_drafting_layer(peer_files, checkpoint, tmp_path):
+    command = [llama_cpp_folder() / "build/bin/llama-quantize", peer_files / "qwen3.5-moe.gguf", tmp_path / "q", "F16"]
+    subprocess.run(command, capture_output=True, check=True)
+    file = read_gguf(tmp_path / "q")
+    assert file.tensors["blk.0.ffn_gate_inp_shexp.weight"].shape == (128,)
+    assert "blk.2.nextn.eh_proj.weight" in file.tensors
+    assert relative_error(tiny.logits(file), checkpoint("qwen3.5-moe")[1]) < LIMIT

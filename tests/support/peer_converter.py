@@ -29,7 +29,8 @@ def main(source, *paths):
         tokenizer = {"model": {"vocab": TOKENS}, "added_tokens": []}  # Gemma 3's converter counts these
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
         options = ["--fuse-qkv"] if "fused" in Path(output).name else []
-        options += ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+        if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
+            options += [] if config.get("text_config", config).get("mtp_num_hidden_layers") else ["--no-mtp"]
         sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", output, *options]
         convert_hf_to_gguf.main()
 

@@ -25,6 +25,11 @@ TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
 
 
+_DELTA_NET = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
+_DELTA_NET |= {"ssm.inner_size": 128, "full_attention_interval": 2}
+_ROUTED = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
+_SHARED = _ROUTED | {"expert_shared_feed_forward_length": 96}
+_LFM2 = {"shortconv.l_cache": 3, "attention.head_count_kv": lambda layers: np.arange(layers, 0, -1, np.int32) % 2 * 2}
 _OWN_SETTINGS = {
     "gpt-oss": {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
     | {"attention.sliding_window": 24},
@@ -38,8 +43,12 @@ _OWN_SETTINGS = {
     | {"attention.sliding_window": 40, "attention.sliding_window_pattern": lambda layers: np.arange(layers) % 2 == 0}
     | {"attention.shared_kv_layers": lambda layers: max(layers - 2, 0)},
     "mistral3": {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": 32},
-    "qwen35": {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
-    | {"ssm.inner_size": 128, "full_attention_interval": 2},
+    "qwen2moe": _SHARED,
+    "qwen35": _DELTA_NET,
+    "qwen35moe": _DELTA_NET | _SHARED,
+    "qwen3next": _DELTA_NET | _SHARED,
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2 | _ROUTED | {"expert_gating_func": 2, "leading_dense_block_count": lambda layers: layers // 2},
 }
 """What `tiny_model` needs for a family beyond the common sizes. A value may be a function of the number of layers."""
 
@@ -103,7 +112,7 @@ def tiny_model(
         weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
         if name.endswith("ssm_a"):
             weights = -np.exp(weights - 2)
-        if len(shape) == 1 or re.search("gate_inp|conv1d|token_types", name):
+        if len(shape) == 1 or re.search("gate_inp|conv1d|shortconv.conv|token_types", name):
             tensors[name] = Tensor.from_floats(weights)
         else:
             tensors[name] = _stored(weights, format(name, shape) if callable(format) else format)
@@ -137,16 +146,17 @@ def tiny_transformer(model_type="llama", seed=0, **config):
     if model_type == "gemma3":
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         settings = transformers.Gemma3Config(text_config=sizes | config, vision_config=vision | {"image_size": 256})
-    elif model_type == "qwen3_5":
+    elif model_type in ("qwen3_5", "qwen3_5_moe"):
         vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
-        settings = transformers.Qwen3_5Config(text_config=sizes | config, vision_config=vision)
+        settings = transformers.AutoConfig.for_model(model_type, text_config=sizes | config, vision_config=vision)
     else:
         settings = transformers.AutoConfig.for_model(model_type, **sizes | config)
-    kind = {"bert": "AutoModel", "qwen3_5": "AutoModelForImageTextToText"}.get(model_type, "AutoModelForCausalLM")
+    kinds = {"bert": "AutoModel"} | dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForImageTextToText")
+    kind = kinds.get(model_type, "AutoModelForCausalLM")
     model = getattr(transformers, kind).from_config(settings, attn_implementation="eager").eval()
     random = np.random.default_rng(seed)
     for name, parameter in model.named_parameters():
-        less_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+        less_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
         values = _random_weights(random, tuple(parameter.shape), name.endswith(".weight") and not less_one)
         parameter.data = torch.from_numpy(values - 2 if name.endswith("A_log") else values)  # a long memory
     for name, buffer in model.named_buffers():
