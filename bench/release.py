@@ -22,7 +22,8 @@ ROOT = Path(__file__).parent.parent
 
 def run(source: Path, *arguments: object) -> child.Finished:
     """With -P, the folder that this runs in cannot shadow `source`."""
-    return child.run(sys.executable, "-P", "-m", "qcandle", *arguments, "--device", "cpu", PYTHONPATH=str(source))
+    variables = {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    return child.run(sys.executable, "-P", "-m", "qcandle", *arguments, "--device", "cpu", **variables)
 
 
 def measures(model: Path, args: argparse.Namespace) -> dict[str, Callable[[Path], float]]:
@@ -59,6 +60,7 @@ def main() -> None:
         for model in args.models:
             for source in (ROOT, earlier):  # compiles the kernels
                 run(source, "bench", model, "-p", 32, "-n", 2, "-r", 1)
+                run(source, "run", model, "-p", "Hello", "-n", 2)
             for name, measure in measures(model, args).items():
                 pairs = [(measure(ROOT), measure(earlier)) for _ in range(args.rounds)]
                 (new, old), ratio = map(median, zip(*pairs, strict=True)), median(a / b for a, b in pairs)

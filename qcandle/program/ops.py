@@ -1,6 +1,6 @@
 """The ops that a model is made of. `kernels/reference/` says exactly what each one computes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -91,9 +91,9 @@ class Op:
     states: tuple[State, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        held = list(_leaves(tuple(value for name, value in vars(self).items() if name != "outs")))
-        for name, kind in (("inputs", Activations), ("matrices", Tensor), ("states", State)):
-            object.__setattr__(self, name, tuple(value for value in held if isinstance(value, kind)))
+        held: dict[str, list] = {"inputs": [], "matrices": [], "states": []}
+        _sort_by_kind([value for name, value in vars(self).items() if name != "outs"], held)
+        vars(self).update({name: tuple(values) for name, values in held.items()})
 
     def substituted(self, change: Callable[[Any], Any]) -> Self:
         """A copy with `change(value)` in place of each value that it holds, such as an input, output or matrix."""
@@ -101,14 +101,16 @@ class Op:
         return replace(self, **{name: _substituted(value, change) for name, value in fields.items()})
 
 
-def _leaves(values: tuple) -> Iterator[Any]:
+def _sort_by_kind(values: Iterable[Any], held: dict[str, list]) -> None:
     for value in values:
-        if type(value) is tuple:
-            yield from _leaves(value)
-        elif isinstance(value, Projection | Dense):
-            yield from _leaves(tuple(vars(value).values()))
-        else:
-            yield value
+        if (kind := type(value)) in (tuple, Projection, Dense):
+            _sort_by_kind(value if kind is tuple else vars(value).values(), held)
+        elif kind is Activations:
+            held["inputs"].append(value)
+        elif isinstance(value, Tensor):
+            held["matrices"].append(value)
+        elif isinstance(value, State):
+            held["states"].append(value)
 
 
 def _substituted(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -173,7 +173,7 @@ class Scheduler:
                     return
         if seen >= len(sequence.tokens) + PAGE:  # two prompts part here, so more may
             request.checkpoints.add(seen)
-        ahead = sorted(length for length in request.checkpoints if length > len(sequence.tokens))[-256:]
+        ahead = (length for length in request.checkpoints if length > len(sequence.tokens))
         request.checkpoints = set(thinned(ahead, len(request.tokens), store.most_checkpoints))
         request.start(sequence)
 

@@ -20,7 +20,7 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 def thinned(positions: Iterable[int], end: int, most: int) -> list[int]:
     """At most `most` checkpoints. Those go first that leave the smallest gap for their distance from the end."""
-    kept = [0, *sorted(positions), end]
+    kept = [0, *sorted(positions)[-8 * most :], end] if most else []
     while len(kept) - 2 > most:
         del kept[min(range(1, len(kept) - 1), key=lambda i: (kept[i + 1] - kept[i - 1]) / (end + 1 - kept[i - 1]))]
     return kept[1:-1]

@@ -63,6 +63,7 @@ def takes_signed_codes(format: BlockFormat, isa: Isa) -> bool:
     return max(format.levels) - min(format.levels) > 127 and isa.dot != "vnni"
 
 
+@functools.cache
 def encoding_for(format: FloatFormat | BlockFormat, isa: Isa) -> Encoding:
     if isinstance(format, FloatFormat):
         return Encoding(32)
