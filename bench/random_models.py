@@ -12,7 +12,7 @@ from qcandle import models
 from qcandle.converter.plan import plan_types
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.model_file import ModelFile
-from qcandle.quant.formats import F32, MXFP4, Format, writable
+from qcandle.quant.formats import BF16, F32, MXFP4, Format, writable
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
 
@@ -35,6 +35,15 @@ SHAPES = {
         "qwen3moe",
         (32000, 16, 1024, 1024, 16, 4),
         {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 1024},
+    ),
+    "gemma4-e2b": (  # half of the vocabulary, since the per-layer embeddings alone would take 1.9 GB
+        "gemma4",
+        (131072, 35, 1536, np.repeat([6144, 12288], [15, 20]).astype(np.uint32), 8, 1),
+        {"attention.key_length": 512, "attention.key_length_swa": 256, "attention.k_eq_v": False}
+        | {"attention.value_length": 512, "attention.value_length_swa": 256, "attention.shared_kv_layers": 20}
+        | {"attention.sliding_window": 512, "attention.sliding_window_pattern": np.arange(35) % 5 < 4}
+        | {"embedding_length_per_layer_input": 256, "final_logit_softcapping": 30.0}
+        | {"rope.dimension_count": 512, "rope.dimension_count_swa": 256},
     ),
     "gpt-oss": (  # a sixth of the 20B model's layers and of its vocabulary, so that their shares of a step stay
         "gpt-oss",
@@ -81,6 +90,12 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
     metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
     shapes = models.tensor_shapes(metadata)
     tensors = {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}
+    if architecture == "gemma4":  # it is tied, and has vectors that are optional
+        del shapes["output.weight"]
+        shapes |= {"rope_freqs.weight": (256,)} | {
+            f"blk.{layer}.layer_output_scale.weight": (1,) for layer in range(35)
+        }
+        tensors = {key: _tensor(BF16, shape, 0) for key, shape in shapes.items()}  # one matrix keeps this type
     if architecture == "gpt-oss":  # as published, and every mix keeps them so
         tensors |= {key: _tensor(MXFP4, shape, 0) for key, shape in shapes.items() if key.endswith("_exps.weight")}
     if name == "thin":
