@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Mapping
 
-from qcandle.converter.plan import Plan, quantizable
+from qcandle.converter.plan import Plan, quantizable, trained_in_mxfp4
 from qcandle.loaders.gguf import ALIGNMENT
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import MXFP4, WRITABLE, BlockFormat, Format
@@ -22,7 +22,7 @@ def choices(file: ModelFile, fixed: Collection[str]) -> dict[str, list[BlockForm
     fitting = {
         name: [format for format in formats if tensor.columns % format.block == 0]
         for name, tensor in quantizable(file).items()
-        if name not in fixed
+        if name not in fixed and not trained_in_mxfp4(file, tensor)
     }
     return {name: formats for name, formats in fitting.items() if formats}
 

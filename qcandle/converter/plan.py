@@ -49,6 +49,11 @@ def quantizable(file: ModelFile) -> dict[str, Tensor]:
     return {name: t for name, t in file.tensors.items() if not (_always_float32(name, t) or kept.search(name))}
 
 
+def trained_in_mxfp4(file: ModelFile, tensor: Tensor) -> bool:
+    """Such a tensor is the original, so a larger type would gain nothing."""
+    return tensor.format == MXFP4 and str(file.metadata.get("general.architecture")) == "gpt-oss"
+
+
 def _unquantized_format(name: str, tensor: Tensor, mix: str) -> Format:
     if mix == mixes.COPY or tensor.format.name not in FORMATS:
         return tensor.format
@@ -75,7 +80,6 @@ def plan_types(
     unused, matrices = set(overrides), quantizable(file)
     ruled = mix != mixes.COPY and not pure and not isinstance(mixes.base_format(mix), FloatFormat)
     preferred = mixes.preferred_formats(file, matrices, mix, has_importance) if ruled else {}
-    trained_in_mxfp4 = str(file.metadata.get("general.architecture")) == "gpt-oss"  # no other type is more exact
     for name, tensor in file.tensors.items():
         if not tensor.format.size:
             formats.running_form(tensor.format)  # refuses it by name
@@ -85,7 +89,7 @@ def plan_types(
         if matches := [pattern for pattern in overrides if pattern.search(name)]:
             wanted = overrides[matches[0]]
             unused -= set(matches)
-        elif tensor.format == MXFP4 and trained_in_mxfp4 and not pure:
+        elif trained_in_mxfp4(file, tensor) and not pure:
             wanted = MXFP4
         elif ruled:
             wanted = preferred[name]

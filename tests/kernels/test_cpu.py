@@ -1,9 +1,12 @@
 """Every CPU kernel, on every instruction set, against the numpy backend."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from qcandle.kernels.cpu import CpuBackend
+from qcandle.base import system
+from qcandle.kernels.cpu import CpuBackend, blocks
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.program import functions
 from qcandle.quant import packing
@@ -70,6 +73,17 @@ def test_a_shared_cache_is_read_only_for_the_tokens_that_want_an_output(backend)
     steps = [[(count, count) for count in counts] for counts in ((9, 70, 3), (1, 2, 1), (1, 66, 1))]
     wanted = programs.last_rows(program, backend(program), steps)[np.r_[7:9, 79:82, 86, 133:153]]
     assert relative_error(programs.last_rows(program, backend(program)), wanted) <= 1e-6 * (backend is not CpuBackend)
+
+
+def test_latent_attention_ignores_what_new_pages_hold(monkeypatch):
+    monkeypatch.setattr(blocks, "system", SimpleNamespace(**vars(system) | {"allocate": _full_of_nan}))
+    check(programs.attention(**programs.ATTENTIONS["latent"]), [1, 2, 60, 1, 7], 2e-4)
+
+
+def _full_of_nan(size):
+    memory = system.allocate(size)
+    memory[:] = 255
+    return memory
 
 
 @pytest.mark.parametrize("router", programs.ROUTERS)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from qcandle import QcandleError, loaders
+from qcandle.calibration import budget
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.converter.plan import parse_overrides, plan_types
 from qcandle.loaders.gguf import OLLAMA_MXFP4, read_gguf
@@ -81,6 +82,7 @@ def test_no_mix_requantizes_the_experts_unless_asked(published, mix):
     experts = [name for name in file.tensors if name.endswith("_exps.weight")]
     plan = plan_types(file, mix, parse_overrides({r"1\.ffn_down": "Q5_0"}))
     assert [plan[name].name for name in experts] == ["MXFP4"] * 5 + ["Q5_0"]
+    assert budget.choices(file, ()).keys().isdisjoint(experts)
 
 
 @pytest.mark.parametrize("cut", [None, np.s_[:, :-2], np.s_[..., :1]])
