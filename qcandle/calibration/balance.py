@@ -14,6 +14,7 @@ import numpy as np
 from qcandle.base import report
 from qcandle.calibration.stream import Piece, Vector, named_program, observe
 from qcandle.calibration.workers import Workers
+from qcandle.converter.mixes import fitting_format
 from qcandle.loaders.model_file import ModelFile
 from qcandle.program.ops import Linear
 from qcandle.program.program import Program
@@ -88,7 +89,7 @@ def rescaled(file: ModelFile, names: Collection[str], chunks: np.ndarray, worker
 
     def visit(pieces: list[Piece], x: np.ndarray) -> None:
         for piece in pieces:
-            piece.check(Q8_0)
+            piece.check(fitting_format(Q8_0, piece.columns))
         if link := links.get(pieces[0]):
             weights = np.mean([_relative(piece.column_power()) for piece in link.readers], 0)
             scales = _relative(np.einsum("ij,ij->j", x, x).astype(float)) ** INPUT / weights**COLUMN

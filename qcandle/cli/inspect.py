@@ -12,7 +12,7 @@ from qcandle import loaders, models
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import size
 from qcandle.cli.listing import printable, table
-from qcandle.converter.checkpoint import from_checkpoint
+from qcandle.converter.checkpoint import from_bare_gguf, from_checkpoint
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         facts = _statistics(file, args.tensor)
     else:
         try:
-            memory, problem = _memory(from_checkpoint(path) if path.is_dir() else file), None
+            memory, problem = _memory(from_checkpoint(path) if path.is_dir() else from_bare_gguf(path, file)), None
         except QcandleError as error:
             memory, problem = None, str(error)
         facts = _overview(file) | {"memory": memory, "problem": problem}

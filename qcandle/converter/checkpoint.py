@@ -28,8 +28,30 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     """A validated model with no tokenizer. Matrices keep their stored type, and vectors are F32."""
     folder = Path(folder)
     checkpoint = read_safetensors(folder)
-    family, config = read_config(folder)
+    return _from_tensors(folder, checkpoint, *(_recognized(folder, checkpoint) or read_config(folder)))
+
+
+def from_bare_gguf(path: Path, file: ModelFile) -> ModelFile:
+    """candle's quantized files hold a checkpoint's tensors and no settings. Any other file is returned as it is."""
+    if "general.architecture" in file.metadata or not (found := _recognized(path.parent, file.tensors)):
+        return file
+    return _from_tensors(path, file.tensors, *found)
+
+
+def _recognized(folder: Path, tensors: dict[str, Tensor]) -> tuple[type[Architecture], ConfigReader] | None:
+    if not (family := next((each for each in ARCHITECTURES.values() if each.recognizes(tensors)), None)):
+        return None
+    path, defaults = folder / "config.json", next(iter(family.model_types.values()))
+    config = ConfigReader(str(path), read_json(path)) if path.exists() else ConfigReader(str(folder), {})
+    return family, config.with_defaults(defaults)
+
+
+def _from_tensors(
+    folder: Path, checkpoint: dict[str, Tensor], family: type[Architecture], config: ConfigReader
+) -> ModelFile:
+    """`folder` may also be the one file that holds them."""
     stored, values = dict(plain_names(checkpoint, family)), family.from_config(config)
+    values |= family.arrange(replace(config, source=str(folder)), stored)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     model = family(ConfigReader(str(folder), values, f"{family.name}."))
 

@@ -16,6 +16,8 @@ from qcandle.loaders.json_file import read_json
 from qcandle.loaders.locate import locate, model_name
 from qcandle.loaders.model_file import Metadata, ModelFile
 
+_WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
+
 _SAMPLING: dict[str, tuple[str, type, float]] = {  # by generation_config.json's name: GGUF key, type, largest value
     "temperature": ("temp", float, 1e6),
     "top_k": ("top_k", np.int32, 1e9),
@@ -79,6 +81,12 @@ def open_source(path: Path, tokenizer: str | os.PathLike[str] | None = None, **s
         tokenizer = tokenizer or path
     else:
         file = loaders.open_file(path, **settings)
+        if "general.architecture" not in file.metadata:
+            from qcandle.converter.checkpoint import from_bare_gguf
+
+            file = from_bare_gguf(path, file)
+            if not tokenizer and "general.architecture" in file.metadata and path.with_name(_WORLD_VOCABULARY).exists():
+                tokenizer = path.with_name(_WORLD_VOCABULARY)
     if tokenizer:
         embedding = file.tensors.get("token_embd.weight")
         keys = read_tokenizer(tokenizer, embedding.rows if embedding else None)

@@ -20,6 +20,10 @@ from qcandle.models import (
     phi3,
     qwen,
     qwen35,
+    rwkv4,
+    rwkv5,
+    rwkv6,
+    rwkv7,
     smollm3,
     weights,
 )
@@ -51,6 +55,10 @@ _FAMILIES: list[type[Architecture]] = [
     falcon.Falcon,
     gpt2.Gpt2,
     bert.Bert,
+    rwkv4.Rwkv4,
+    rwkv5.Rwkv5,
+    rwkv6.Rwkv6,
+    rwkv7.Rwkv7,
 ]
 ARCHITECTURES = {family.name: family for family in _FAMILIES}
 

@@ -84,6 +84,19 @@ class Architecture:
         """What the table takes in place of a checkpoint's tensor, where only this family packs it so."""
         return {name: tensor}
 
+    @classmethod
+    def recognizes(cls, tensors: dict[str, Tensor]) -> bool:
+        """Whether a checkpoint is of this family by its tensors alone. It then needs no config.json."""
+        return False
+
+    @classmethod
+    def arrange(cls, config: ConfigReader, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Changes a checkpoint's tensors into those that the table lists, and gives the settings that they imply."""
+        return {}
+
+    def upgrade(self, tensors: dict[str, Tensor]) -> None:
+        """Changes the tensors of an early GGUF file into today's."""
+
     def weights(self) -> list[Weight]:
         """Those outside the layers."""
         raise NotImplementedError

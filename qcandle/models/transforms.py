@@ -29,6 +29,10 @@ def plus_one(vector: Tensor) -> Tensor:
     return as_float32(vector, lambda values: values + 1)
 
 
+def one_minus(shares: Tensor) -> Tensor:
+    return as_float32(shares, lambda values: 1 - values)
+
+
 def transpose(matrix: Tensor) -> Tensor:
     """GPT-2's checkpoints store [inputs, outputs]. Every read touches the whole matrix, and these are small."""
     if len(matrix.shape) == 1:

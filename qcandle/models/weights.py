@@ -57,6 +57,7 @@ def refuse_unused(source: str, names: Collection[str]) -> None:
 def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     """A tensor that is missing, misshapen, unused or of an unknown type is an error."""
     left, arranged = dict(tensors), []
+    model.upgrade(left)
     for prefix, table in model.tables():
         rows = {row.name: row for row in tensor_rows(prefix, table)}
         _transform_legacy(model.settings, prefix, rows, left)

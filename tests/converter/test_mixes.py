@@ -33,6 +33,8 @@ MODELS = {
     "gpt2": {"architecture": "gpt2"},
     "gpt-oss": {"architecture": "gpt-oss", "layers": 8},
     "deepseek2": {"architecture": "deepseek2", "layers": 8, "settings": {"leading_dense_block_count": 2}},
+    "rwkv6": {"architecture": "rwkv6", "layers": 3},
+    "rwkv7": {"architecture": "rwkv7", "layers": 3},
 }
 
 
@@ -43,7 +45,8 @@ def skeleton(layers=18, width=256, hidden=256, tied=False, settings=None, **size
         metadata[f"{metadata['general.architecture']}.{key}"] = value
     tensors = {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
-        format = F32 if len(shape) == 1 or re.search(r"gate_inp|position|bias|conv(1d)?\.weight", name) else F16
+        precise = re.search(r"gate_inp|position|bias|conv(1d)?\.weight|time_mix_(first|lerp|.*\d)", name)
+        format = F32 if len(shape) == 1 or precise else F16
         tensors[name] = Tensor.from_bytes(format, shape, np.zeros(np.prod(shape) * format.size, np.uint8))
     return ModelFile("skeleton", metadata, tensors)
 

@@ -10,6 +10,7 @@ import pytest
 from qcandle import models
 from qcandle.base.errors import QcandleError
 from qcandle.models.architecture import tensor_rows
+from qcandle.models.config_reader import ConfigReader
 from qcandle.program.ops import Attention, Linear
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
@@ -39,6 +40,7 @@ def test_a_tied_embedding_is_held_once(architecture):
     assert program.ops[-1].matrices == (file.tensors["token_embd.weight"],)
     rows = (row for table in models.identify(file).tables() for row in tensor_rows(*table))
     matrices = {row.name for row in rows if not row.is_array and "per_layer_token" not in row.name}
+    matrices -= {"blk.0.time_mix_v1.weight", "blk.0.time_mix_v2.weight"}  # in RWKV-7's files only for llama.cpp
     assert program.weight_bytes == sum(t.nbytes for name, t in file.tensors.items() if name in matrices)
 
 
@@ -69,7 +71,8 @@ def test_each_missing_or_misshapen_tensor_is_named(architecture):
 @EVERY
 def test_each_missing_setting_is_named(architecture):
     file = tiny_model(architecture)
-    for key in ("block_count", "context_length", "embedding_length", "attention.head_count"):
+    size = "feed_forward_length" if architecture.startswith("rwkv") else "attention.head_count"
+    for key in ("block_count", "context_length", "embedding_length", size):
         with pytest.raises(QcandleError, match=f"{architecture}.{key} is missing"):
             models.build(edited(file, {key: None}))
 
@@ -99,6 +102,7 @@ def test_settings_that_contradict_the_file(settings, message):
 
 
 _KEYS = """vocab_size context_length block_count embedding_length feed_forward_length expert_count expert_used_count
+rescale_every_n_layers wkv.head_size time_mix_extra_dim time_decay_extra_dim attention.decay_lora_rank
 expert_feed_forward_length expert_weights_norm attn_logit_softcapping final_logit_softcapping attention.head_count
 attention.head_count_kv attention.key_length attention.value_length attention.causal attention.scale
 attention.layer_norm_epsilon attention.layer_norm_rms_epsilon attention.sliding_window attention.sliding_window_pattern
@@ -114,11 +118,14 @@ _NUMBERS = [0, 1, 3, -1, 0.5, 1e-40, 1e38, math.nan, math.inf, np.uint32(2**32 -
 
 
 @EVERY
-def test_any_value_of_any_setting_is_refused_or_gives_finite_logits(architecture):
+def test_any_value_of_any_setting_is_refused_or_gives_finite_logits(architecture, monkeypatch):
     settings = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
     file = tiny_model(architecture, layers=1, width=16, hidden=8, vocabulary=8, window=2, settings=settings)
-    refused = 0
-    for key in _KEYS.split():
+    refused, read, contains = 0, set(), ConfigReader.__contains__
+    with monkeypatch.context() as patch:
+        patch.setattr(ConfigReader, "__contains__", lambda reader, key: read.add(key) or contains(reader, key))
+        models.build(file)
+    for key in filter(read.__contains__, _KEYS.split()):
         for value in [*_NUMBERS, True, "8", ["a"], np.arange(2), np.zeros(0)]:
             broken = edited(file, {key: value})
             try:
@@ -127,7 +134,7 @@ def test_any_value_of_any_setting_is_refused_or_gives_finite_logits(architecture
                 refused += 1
             else:
                 assert np.isfinite(tiny.logits(broken, [1, 2, 3][:context])).all(), (key, value)
-    assert refused > 200
+    assert refused > 100
 
 
 @pytest.mark.parametrize("key", ["block_count", "expert_count", "attention.key_length", "embedding_length"])

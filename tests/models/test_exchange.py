@@ -16,12 +16,13 @@ from tests.support.variants import DECODERS, VARIANTS
 
 LIMIT = 1e-2
 CONTEXT = 256
+SHARED = [name for name in DECODERS if VARIANTS[name].in_llama_cpp]
 
 
 @pytest.fixture(scope="module")
 def peer_files(checkpoint, tmp_path_factory):
     source, root, paths = llama_cpp_folder(), tmp_path_factory.mktemp("peer"), []
-    for name in DECODERS:
+    for name in SHARED:
         paths += [shutil.copytree(checkpoint(name)[0], root / name), root / f"{name}.gguf"]
     paths += [root / "qwen2", root / "fused.gguf"]
     done = subprocess.run([sys.executable, peer_converter.__file__, source, *paths], capture_output=True, text=True)
@@ -29,7 +30,7 @@ def peer_files(checkpoint, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", SHARED)
 def test_llama_cpp_runs_our_file(checkpoint, tmp_path, name):
     llama_cpp_module()
     file = from_checkpoint(checkpoint(name)[0])
@@ -38,7 +39,7 @@ def test_llama_cpp_runs_our_file(checkpoint, tmp_path, name):
     assert relative_error(theirs, tiny.logits(VARIANTS[name].assumed(file), context=CONTEXT)) < LIMIT
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", SHARED)
 def test_we_run_the_file_of_its_converter(peer_files, checkpoint, name):
     path = peer_files / f"{name}.gguf"
     file = read_gguf(path)

@@ -78,6 +78,7 @@ class Variant:
     save: Callable | None = (
         None  # (folder) -> the oracle's logits for `tiny.TOKENS`, in place of `tiny.tiny_checkpoint`
     )
+    in_llama_cpp: bool = True  # it has the architecture
 
     def assumed(self, file):
         """Our file as llama.cpp understands it."""

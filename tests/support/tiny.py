@@ -49,6 +49,10 @@ _OWN_SETTINGS = {
     "qwen3next": _DELTA_NET | _SHARED,
     "lfm2": _LFM2,
     "lfm2moe": _LFM2 | _ROUTED | {"expert_gating_func": 2, "leading_dense_block_count": lambda layers: layers // 2},
+    "rwkv5": {"wkv.head_size": 16},
+    "rwkv6": {"wkv.head_size": 16, "time_mix_extra_dim": 8, "time_decay_extra_dim": 12},
+    "rwkv7": {"wkv.head_size": 16}
+    | {f"attention.{name}_lora_rank": 12 for name in ("decay", "iclr", "value_residual_mix", "gate")},
 }
 """What `tiny_model` needs for a family beyond the common sizes. A value may be a function of the number of layers."""
 
@@ -112,7 +116,7 @@ def tiny_model(
         weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
         if name.endswith("ssm_a"):
             weights = -np.exp(weights - 2)
-        if len(shape) == 1 or re.search("gate_inp|conv1d|shortconv.conv|token_types", name):
+        if len(shape) == 1 or re.search(r"gate_inp|conv1d|shortconv.conv|token_types|time_mix_(first|lerp|.*\d)", name):
             tensors[name] = Tensor.from_floats(weights)
         else:
             tensors[name] = _stored(weights, format(name, shape) if callable(format) else format)
