@@ -88,10 +88,9 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
     values["block_count"] = layers or values["block_count"]
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
-    shapes = models.tensor_shapes(metadata)
+    shapes = models.tensor_shapes(metadata, tied=architecture in ("gemma4", "qwen35"))
     tensors = {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}
-    if architecture == "gemma4":  # it is tied, and has vectors that are optional
-        del shapes["output.weight"]
+    if architecture == "gemma4":  # it has vectors that are optional
         shapes |= {"rope_freqs.weight": (256,)} | {
             f"blk.{layer}.layer_output_scale.weight": (1,) for layer in range(35)
         }

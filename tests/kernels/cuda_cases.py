@@ -127,6 +127,12 @@ def test_whole_model(format, tolerance):
     check(programs.model(format=format), [20, 1, 3], tolerance)
 
 
+@pytest.mark.parametrize("architecture", ["qwen3next", "lfm2moe"])
+def test_hybrids_with_experts(architecture):
+    program, _ = models.build(tiny.tiny_model(architecture, width=32, hidden=32, heads=2))
+    check(program, [10, 1], 3e-3)
+
+
 def test_sequences_share_a_step_and_a_prefix():
     program = programs.model(format=F16)
 

@@ -199,6 +199,12 @@ def test_old_files_have_a_tensor_for_each_expert(device):
         models.build(edited(old, tensors={"blk.1.ffn_up.2.weight": half}))
 
 
+def test_old_qwen2moe_files_state_no_sizes_for_the_experts():
+    sizes = {"expert_feed_forward_length": 128, "expert_shared_feed_forward_length": 256}
+    file = tiny_model("qwen2moe", hidden=256, settings=sizes)
+    np.testing.assert_array_equal(tiny.logits(edited(file, dict.fromkeys(sizes))), tiny.logits(file))
+
+
 def test_extra_tensors_are_refused_unless_known():
     file = tiny_model("gemma3")
     assert models.build(edited(file, tensors={"v.blk.0.attn_q.weight": ones(2, 2), "mm.input.weight": ones(2)}))

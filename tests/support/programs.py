@@ -176,18 +176,20 @@ ROUTERS = {
     "normalized": (Router(3), None, _vector(12, 1)),
     "biased": (Router(2), _vector(12, 2) / 4, 1.0),
     "grouped sigmoid": (Router(3, "sigmoid", groups=4, groups_used=2, group_top=2), _vector(12, 3) - 2, 2.5),
+    "hundreds": (Router(10), None, _vector(512, 4)),
 }
 
 
 def experts(router, formats=(F32, F32, F32), width=52, hidden=40):
     """With two formats the experts have no gate, and have biases."""
-    g, shapes = Graph(), [(12, hidden, width)] * (len(formats) - 1) + [(12, width, hidden)]
+    count = 512 if router == "hundreds" else 12
+    g, shapes = Graph(), [(count, hidden, width)] * (len(formats) - 1) + [(count, width, hidden)]
     *up, down = (
         Dense(random_tensor(format, shape, seed), None if len(formats) == 3 else _vector(shape[:2], seed))
         for seed, (format, shape) in enumerate(zip(formats, shapes, strict=True))
     )
     x, activation = _inputs(g, width), (lambda gate, up: silu(gate) * up) if len(up) == 2 else functions.relu
-    routing = g.route(g.linear(x, Dense(random_tensor(F32, (12, width)))), *ROUTERS[router])
+    routing = g.route(g.linear(x, Dense(random_tensor(F32, (count, width)))), *ROUTERS[router])
     return g.finish(out=g.experts(x, routing, up, activation, down))
 
 
