@@ -11,7 +11,7 @@ from qcandle.base import forking
 from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import ModelFile
-from qcandle.models.pooling import EmbeddingSettings
+from qcandle.models.pooling import SCORES, EmbeddingSettings, HeadLayer
 from qcandle.program.state import KVType
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Engine
@@ -21,6 +21,7 @@ from qcandle.tasks.generation.drafters import Drafter, DraftModel, Lookup
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.tasks.generation.speculation import Speculator
+from qcandle.tasks.reranking import Reranker
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
@@ -38,7 +39,8 @@ class LoadedModel:
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
         self._parallel, self._template = parallel, template
         self._drafters, self._engines = drafters, dict[str, Engine]()
-        self.engine = self.engine_for(models.main_program(file))
+        self.engine = self.engine_for(main := models.main_program(file))
+        self.generates, self.reranks, self._head = main == "decoder", SCORES in file.tensors, models.head(file)
 
     def engine_for(self, program: str) -> Engine:
         """It may compile kernels, which no cached property may do."""
@@ -63,8 +65,17 @@ class LoadedModel:
 
     @property
     def embedder(self) -> Embedder:
+        if self.reranks:
+            raise QcandleError(f"{self.name} {models.RERANKS}")
         self.engine_for("encoder")
         return self._embedder
+
+    @property
+    def reranker(self) -> Reranker:
+        if not self.reranks:
+            use = "`qcandle chat`" if self.generates else "`qcandle embed` or /v1/embeddings"
+            raise QcandleError(f"{self.name} is not a reranker. Use it with {use}, or load a cross-encoder.")
+        return self._reranker
 
     @forking.cached_property
     def _generator(self) -> Generator:
@@ -74,8 +85,15 @@ class LoadedModel:
 
     @forking.cached_property
     def _embedder(self) -> Embedder:
+        return Embedder(*self._encoder_parts())
+
+    @forking.cached_property
+    def _reranker(self) -> Reranker:
+        return Reranker(*self._encoder_parts())
+
+    def _encoder_parts(self) -> tuple[Engine, Tokenizer, EmbeddingSettings, list[HeadLayer]]:
         engine = self._engines["encoder"]
-        return Embedder(engine, self.tokenizer, EmbeddingSettings.read(self.name, self.metadata, engine.causal))
+        return engine, self.tokenizer, EmbeddingSettings.read(self.name, self.metadata, engine.causal), self._head
 
     def close(self) -> None:
         """Generations that have not finished fail at their next step."""

@@ -62,14 +62,26 @@ class Model:
         """float32 [len(ids), vocabulary], from position 0."""
         return self._loaded.engine_for("decoder").logits(ids)
 
-    def embed(self, texts: Iterable[str], pooling: Pooling | None = None, normalize: bool | None = None) -> Any:
+    def embed(
+        self,
+        texts: Iterable[str],
+        pooling: Pooling | None = None,
+        normalize: bool | None = None,
+        *,
+        prompt_name: str | None = None,
+    ) -> Any:
         """float32 [len(texts), width]. `pooling` is mean, cls, last or none; None follows the checkpoint.
 
         With "none" the result is a list of [tokens, width] arrays. A text that is too long is cut, with a warning.
+        `prompt_name` picks one of the checkpoint's prompts, such as "query", to go before each text.
         """
         embedder = self._loaded.embedder
-        vectors = list(embedder.embed(texts, pooling, normalize))
+        vectors = list(embedder.embed(texts, pooling, normalize, prompt_name))
         return vectors if pooling == "none" else np.array(vectors, np.float32).reshape(-1, embedder.width)
+
+    def rerank(self, query: str, documents: Iterable[str]) -> np.ndarray:
+        """float32 [len(documents)]: a reranker's raw scores, in the order given. Higher is more relevant."""
+        return np.fromiter(self._loaded.reranker.rerank(query, documents), np.float32)
 
     def close(self) -> None:
         """Frees the weights, the caches and the threads."""

@@ -49,7 +49,7 @@ def tokenizer_metadata(path: str | os.PathLike[str]) -> Metadata:
 def _state(path: Path) -> str:
     """Changes whenever a file that a conversion reads does. A tokenizer's file is read with those beside it."""
     if path.is_dir():
-        files = {file for pattern in (*_SMALL_FILES, "*.safetensors") for file in path.glob(pattern)}
+        files = {file for pattern in (*_SMALL_FILES, "*.safetensors", "[0-9]_*/*") for file in path.glob(pattern)}
     elif path.suffix in (".gguf", ".bin", ""):
         files = {path}
     else:

@@ -17,6 +17,7 @@ from qcandle.base.version import VERSION
 COMMANDS = {
     "chat": "chat with a model, or get one answer",
     "run": "continue raw text",
+    "embed": "turn texts into vectors",
     "serve": "serve an OpenAI-compatible HTTP API",
     "convert": "convert safetensors, GGUF or GGML to one quantized GGUF",
     "inspect": "show a file's metadata, tensors and memory needs",

@@ -50,5 +50,4 @@ def run(args: argparse.Namespace) -> None:
     changes, queue = options.setting_changes(args), checked_number("--queue", args.queue, int, 0)
     access = Access(_api_key(args.api_key), [url.rstrip("/") for url in args.allow_origin])
     with hosting.listen(args.host, args.port) as listener, options.load_model(args, args.model) as model:
-        generator = model.generator
-        hosting.serve(listener, generator, model.name, generator.defaults.updated(changes), access, queue)
+        hosting.serve(listener, model, changes, access, args.parallel, queue)

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from qcandle.base.errors import QcandleError
-from qcandle.converter import sentence_transformers
+from qcandle.converter import rerankers, sentence_transformers
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import ModelFile
 from qcandle.loaders.safetensors import read_safetensors
-from qcandle.models import ARCHITECTURES, as_metadata, build, rope, transforms
+from qcandle.models import ARCHITECTURES, as_metadata, build, head, rope, transforms
 from qcandle.models.architecture import Architecture, Weight, tensor_rows
 from qcandle.models.config_reader import MOST, ConfigReader
 from qcandle.models.weights import refuse_unused, take
@@ -50,6 +50,7 @@ def _from_tensors(
     folder: Path, checkpoint: dict[str, Tensor], family: type[Architecture], config: ConfigReader
 ) -> ModelFile:
     """`folder` may also be the one file that holds them."""
+    extra = rerankers.take_head(folder, family, checkpoint) or sentence_transformers.read(folder, family)
     stored, values = dict(plain_names(checkpoint, family)), family.from_config(config)
     values |= family.arrange(replace(config, source=str(folder)), stored)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
@@ -69,8 +70,9 @@ def _from_tensors(
     if "output.weight" in tensors and equal_values(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
-    file = ModelFile(str(folder), as_metadata(family, values) | sentence_transformers.metadata(folder, family), tensors)
+    file = ModelFile(str(folder), as_metadata(family, values) | extra.metadata, tensors | extra.tensors)
     build(file, program=family.programs[0])  # what would not load is not worth converting
+    head(file)
     return file
 
 

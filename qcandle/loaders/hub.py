@@ -33,7 +33,9 @@ _SMALL_FILES = (
     "chat_template.json",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    *(f"{number}_Dense/{file}" for number in (2, 3) for file in ("config.json", "model.safetensors")),
     safetensors.INDEX,
 )
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

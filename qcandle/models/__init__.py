@@ -18,6 +18,7 @@ from qcandle.models import (
     llama,
     mistral3,
     phi3,
+    pooling,
     qwen,
     qwen35,
     rwkv4,
@@ -62,21 +63,31 @@ _FAMILIES: list[type[Architecture]] = [
 ]
 ARCHITECTURES = {family.name: family for family in _FAMILIES}
 
+RERANKS = "is a reranker, and only scores documents. Use `Model.rerank`, or /v1/rerank of `qcandle serve`."
+_EMBEDS = "is an embedding model, and cannot predict text. Use `qcandle embed`, or /v1/embeddings of `qcandle serve`."
+
 _SHARED_KEYS = ("tokenizer.ggml.token_type_count",)  # settings that lack the architecture's prefix
 
 
 def main_program(file: ModelFile) -> str:
     """The name of the program that the file is meant for."""
     model = identify(file)
-    return "encoder" if str(model.settings.values.get("pooling_type")) in ("1", "2", "3") else model.programs[0]
+    pools = pooling.SCORES in file.tensors or str(model.settings.values.get("pooling_type")) in ("1", "2", "3")
+    return "encoder" if pools else model.programs[0]
+
+
+def head(file: ModelFile) -> list[pooling.HeadLayer]:
+    return pooling.read_head(ConfigReader(file.name, file.metadata), file.tensors, identify(file).width)
 
 
 def build(file: ModelFile, context: int | None = None, program: str = "decoder") -> tuple[Program, int]:
     """One of the model's programs, validated, and the context in force."""
     model = identify(file)
     if program not in model.programs:
-        raise QcandleError(f"{file.name} is an embedding model, and cannot predict text. Use `qcandle embed`.")
-    w = weights.load(model, file.tensors)
+        raise QcandleError(f"{file.name} {RERANKS if pooling.SCORES in file.tensors else _EMBEDS}")
+    after_pooling = pooling.head_names(file.tensors)
+    w = weights.load(model, {name: tensor for name, tensor in file.tensors.items() if name not in after_pooling})
+    w.reranks = pooling.SCORES in after_pooling
     if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), Sized) and len(tokens) > model.vocabulary:
         problem = f"the tokenizer has {len(tokens)} tokens, but the embedding has only {model.vocabulary} rows"
         raise model.settings.error(problem)

@@ -65,6 +65,8 @@ class Bert(Architecture):
 
     def encoder(self, g: Graph, w: Weights) -> dict[str, Node]:
         x = g.embed(w.token_embd.weight) + w.token_types[0] + g.embed_positions(w.position_embd.weight)
+        if w.reranks and self.token_types > 1:  # the input is 1 for a pair's second text
+            x = x + g.input("token_type", 1) * (w.token_types[1] - w.token_types[0])
         x = g.layer_norm(x, w.token_embd_norm, w.token_embd_norm_bias, self.eps)
         for block in g.layers(w.blocks):
             x = x + self.attention(g, block, x)

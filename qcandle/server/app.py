@@ -3,9 +3,11 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -16,14 +18,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from qcandle.api.loaded import LoadedModel
 from qcandle.base.errors import QcandleError
+from qcandle.server import encoding
 from qcandle.server.errors import error_response
 from qcandle.server.metrics import MEDIA_TYPE, Metrics
 from qcandle.server.reply import Reply
 from qcandle.server.requests import parse_request
 from qcandle.server.worker import Worker
+from qcandle.tasks.encoding import Encoder
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.settings import SamplingSettings
+
+T = TypeVar("T")
 
 BODY_LIMIT = 4 << 20
 LARGE_BODY = 1 << 16
@@ -37,16 +44,19 @@ class Access:
 
 
 class App:
-    def __init__(
-        self, generator: Generator, name: str, defaults: SamplingSettings, worker: Worker, access: Access
-    ) -> None:
-        self._generator, self._name, self._defaults = generator, name, defaults
+    def __init__(self, model: LoadedModel, changes: dict[str, Any], worker: Worker, access: Access) -> None:
+        self._model, self._name, self._changes = model, model.name, changes
         self._worker, self._access, self._metrics, self._created = worker, access, Metrics(), int(time.time())
         self._small_parsers, self._large_parsers = ThreadPoolExecutor(worker.capacity), ThreadPoolExecutor(2)
+        self._encoding = ThreadPoolExecutor(1)  # requests to embed or rerank take turns on it, a step at a time
+        self._generation = self._start_generation() if model.generates else None
+        self._encoder = None if model.generates else model.reranker if model.reranks else model.embedder
         self._routes = Starlette(
             routes=[
                 Route("/v1/chat/completions", self._complete, methods=["POST"]),
                 Route("/v1/completions", self._complete, methods=["POST"]),
+                Route("/v1/embeddings", self._embed, methods=["POST"]),
+                Route("/v1/rerank", self._rerank, methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/health", self._health),
                 Route("/metrics", self._report),
@@ -80,18 +90,55 @@ class App:
                 app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
         await app(scope, receive, send)
 
+    def _start_generation(self) -> tuple[Generator, SamplingSettings]:
+        """An embedding model that can also generate loads its decoder only if it is asked to."""
+        generator = self._model.generator
+        self._worker.scheduler = generator.scheduler
+        return generator, generator.defaults.updated(self._changes)
+
+    async def _parsed(self, parse: Callable[..., T], body: bytes, *arguments: object) -> T:
+        parsers = self._large_parsers if len(body) > LARGE_BODY else self._small_parsers
+        return await asyncio.wrap_future(parsers.submit(parse, body, *arguments))
+
     async def _complete(self, request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
         body = await _body(request)
         with self._worker.reservation():
-            parsers = self._large_parsers if len(body) > LARGE_BODY else self._small_parsers
-            parsing = parsers.submit(parse_request, body, chat, self._generator, self._defaults)
-            parsed = await asyncio.wrap_future(parsing)
+            if not self._generation:
+                self._generation = await asyncio.wrap_future(self._encoding.submit(self._start_generation))
+            parsed = await self._parsed(parse_request, body, chat, *self._generation)
         return Reply(parsed, self._name, self._worker, self._metrics)
+
+    async def _embed(self, request: Request) -> Response:
+        if self._model.generates:  # no client may make the server hold its weights twice
+            raise QcandleError(
+                f"{self._name} is a language model, so use /v1/chat/completions. Serve an embedding model for this "
+                "route, or get its vectors from `qcandle embed`."
+            )
+        return await self._encode(request, encoding.parse_embeddings, self._model.embedder)
+
+    async def _rerank(self, request: Request) -> Response:
+        return await self._encode(request, encoding.parse_rerank, self._model.reranker)
+
+    async def _encode(self, request: Request, parse: Callable[..., encoding.Work], encoder: Encoder) -> Response:
+        body, results = await _body(request), list[Any]()
+        with self._worker.reservation():
+            work = await self._parsed(parse, body, encoder, self._name)
+            try:
+                for batch in work.batches:
+                    self._worker.check_running()
+                    if await request.is_disconnected():
+                        raise HTTPException(499, "The client left.")
+                    await asyncio.wrap_future(self._encoding.submit(results.extend, islice(work.results, len(batch))))
+                    self._metrics.record_encoded(sum(len(each.ids) for each in batch))
+            finally:
+                self._encoding.submit(work.results.close)
+        return Response(work.reply(results), media_type="application/json")
 
     async def _models(self, request: Request) -> Response:
         model = {"id": self._name, "object": "model", "created": self._created, "owned_by": "qcandle"}
-        return JSONResponse({"object": "list", "data": [model | {"max_model_len": self._generator.engine.context}]})
+        length = self._encoder.max_length if self._encoder else self._model.engine.context
+        return JSONResponse({"object": "list", "data": [model | {"max_model_len": length}]})
 
     async def _health(self, request: Request) -> Response:
         self._worker.check_health()
@@ -115,6 +162,7 @@ async def _body(request: Request) -> bytes:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        paths = "POST /v1/chat/completions and /v1/completions; GET /v1/models, /health and /metrics"
+        paths = "POST /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/rerank"
+        paths += "; GET /v1/models, /health and /metrics"
         error.detail = f"There is no {request.method} {request.scope['path']}. The routes are {paths}."
     return error_response(error)

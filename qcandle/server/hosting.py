@@ -4,16 +4,16 @@ import asyncio
 import ipaddress
 import signal
 import socket
+from typing import Any
 
 import uvicorn
 
+from qcandle.api.loaded import LoadedModel
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.server.app import Access, App
 from qcandle.server.connection import Connection
 from qcandle.server.worker import Worker
-from qcandle.tasks.generation.generator import Generator
-from qcandle.tasks.generation.settings import SamplingSettings
 
 GRACE = 3
 """Seconds that requests get to finish after SIGTERM or Ctrl-C."""
@@ -35,21 +35,17 @@ def announce(host: str, port: int, name: str, access: Access) -> None:
 
 
 def serve(
-    listener: socket.socket,
-    generator: Generator,
-    name: str,
-    defaults: SamplingSettings,
-    access: Access,
-    queue_length: int,
+    listener: socket.socket, model: LoadedModel, changes: dict[str, Any], access: Access, slots: int, queue_length: int
 ) -> None:
-    worker = Worker(generator.scheduler, queue_length)
+    """`changes` are those to the model's sampling defaults."""
+    worker = Worker(slots, queue_length)
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             asyncio.get_running_loop().call_later(GRACE, worker.stop)
             await super().shutdown(sockets)
 
-    app = App(generator, name, defaults, worker, access)
+    app = App(model, changes, worker, access)
     server = Server(
         uvicorn.Config(
             app, http=Connection, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=GRACE + 2
@@ -58,7 +54,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    announce(host, port, name, access)
+    announce(host, port, model.name, access)
     try:
         server.run([listener])
     finally:

@@ -34,6 +34,9 @@ class Metrics:
         self._decode.inc(max(0, result.generation_seconds))  # a cancelled job may still be in its step
         self._cancelled.inc(bool(job.error))
 
+    def record_encoded(self, tokens: int) -> None:
+        self._prompt.inc(tokens)
+
     def render(self, running: int, waiting: int) -> bytes:
         self._running.set(running)
         self._waiting.set(waiting)

@@ -48,7 +48,7 @@ class ParsedRequest:
         return [choice.job for choice in self.choices]
 
 
-def parse_request(content: bytes, chat: bool, generator: Generator, defaults: SamplingSettings) -> ParsedRequest:
+def parse_body(content: bytes) -> Body:
     try:
         body = json.loads(content)
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # finds NaN and halves of surrogate pairs
@@ -56,12 +56,17 @@ def parse_request(content: bytes, chat: bool, generator: Generator, defaults: Sa
         raise SettingError("body", f"is not valid JSON: {str(error)[:200]}.") from None
     if not isinstance(body, dict):
         raise SettingError("body", "must be a JSON object.")
+    return body
+
+
+def parse_request(content: bytes, chat: bool, generator: Generator, defaults: SamplingSettings) -> ParsedRequest:
+    body = parse_body(content)
     for name, harmless in _UNSUPPORTED.items():
         if body.get(name) not in (None, *harmless):
             raise SettingError(name, "is not supported by this server. Leave it out.")
-    stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
+    stream_usage = optional_field(optional_field(body, "stream_options", dict, {}), "include_usage", bool, False)
     copies = 1 if body.get("n") is None else checked_number("n", body["n"], int, 1, MOST_CHOICES)
-    request = ParsedRequest(chat, _field(body, "stream", bool, False), stream_usage, copies)
+    request = ParsedRequest(chat, optional_field(body, "stream", bool, False), stream_usage, copies)
     settings = _settings(body, chat, defaults)
     seeds = [None if settings.seed is None else settings.seed + copy for copy in range(copies)]
     make = _chat_choices if chat else _text_choices
@@ -69,7 +74,7 @@ def parse_request(content: bytes, chat: bool, generator: Generator, defaults: Sa
     return request
 
 
-def _field(body: Body, name: str, kind: type, default: Any = None) -> Any:
+def optional_field(body: Body, name: str, kind: type, default: Any = None) -> Any:
     if body.get(name) is None:
         return default
     if not isinstance(body[name], kind):
@@ -84,14 +89,14 @@ def _settings(body: Body, chat: bool, defaults: SamplingSettings) -> SamplingSet
         changes["max_tokens"] = checked_number("max_completion_tokens", limit, *NUMBERS["max_tokens"])
     if chat:
         top = checked_number("top_logprobs", body.get("top_logprobs") or 0, *NUMBERS["logprobs"])
-        changes["logprobs"] = top if _field(body, "logprobs", bool) else None
+        changes["logprobs"] = top if optional_field(body, "logprobs", bool) else None
         if top and not body.get("logprobs"):
             raise SettingError("top_logprobs", "needs logprobs to be true.")
     elif changes["max_tokens"] is None and defaults.max_tokens is None:
         changes["max_tokens"] = 16  # as at OpenAI
-    biases = _field(body, "logit_bias", dict, {})
+    biases = optional_field(body, "logit_bias", dict, {})
     changes["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 12 else key: biases[key] for key in biases}
-    changes["json_schema"] = _schema(_field(body, "response_format", dict, {"type": "text"}))
+    changes["json_schema"] = _schema(optional_field(body, "response_format", dict, {"type": "text"}))
     settings = defaults.updated(changes)
     if len(settings.stop) > MOST_STOPS:
         raise SettingError("stop", f"may have at most {MOST_STOPS} strings, not {len(settings.stop)}.")
@@ -110,7 +115,7 @@ def _schema(response_format: Body) -> Body | None:
 
 
 def _text_choices(body: Body, generator: Generator, copies: list[SamplingSettings]) -> list[Choice]:
-    prompt, echo = body.get("prompt"), _field(body, "echo", bool, False)
+    prompt, echo = body.get("prompt"), optional_field(body, "echo", bool, False)
     if not isinstance(prompt, str | list):
         raise SettingError("prompt", "must be a string, a list of token ids, or a list of either.")
     if echo and copies[0].logprobs is not None:
@@ -136,7 +141,7 @@ def _chat_choices(body: Body, generator: Generator, copies: list[SamplingSetting
     if functions and not forced and copies[0].json_schema is not None:
         raise SettingError("response_format", "leaves no way to call tools. Set tool_choice to none or required.")
     ids = template.encode(messages, tools or None)
-    parallel = _field(body, "parallel_tool_calls", bool, True) and not isinstance(body.get("tool_choice"), dict)
+    parallel = optional_field(body, "parallel_tool_calls", bool, True) and not isinstance(body.get("tool_choice"), dict)
     grammar = CallFormat.of(template.source).grammar(functions, tokenizer, parallel) if forced else None
     return [
         ChatChoice(
@@ -151,7 +156,7 @@ def _chat_choices(body: Body, generator: Generator, copies: list[SamplingSetting
 
 def _messages(body: Body) -> list[Body]:
     """The template checks their content."""
-    messages = _field(body, "messages", list)
+    messages = optional_field(body, "messages", list)
     if not messages:
         raise SettingError("messages", 'must be a list such as [{"role": "user", "content": "Hello"}].')
     for index, message in enumerate(messages):
@@ -165,11 +170,11 @@ def _messages(body: Body) -> list[Body]:
 
 def _tools(body: Body) -> tuple[list[Body], list[Body], bool]:
     """The tools that the prompt shows, the functions that may be called, and whether one must be."""
-    tools = _field(body, "tools", list, [])
+    tools = optional_field(body, "tools", list, [])
     for index, tool in enumerate(tools):
         match tool:
             case {"type": "function", "function": {"name": str()} as function}:
-                _field(function, "parameters", dict)
+                optional_field(function, "parameters", dict)
             case _:
                 raise SettingError(f"tools[{index}]", 'must be {"type": "function", "function": {"name": ...}}.')
     functions = [tool["function"] for tool in tools]

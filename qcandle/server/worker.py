@@ -17,11 +17,11 @@ _BROKEN = "The server can no longer run the model. Its log has the cause. Restar
 class Worker:
     """Its methods belong to the event loop's thread."""
 
-    def __init__(self, scheduler: Scheduler, queue_length: int) -> None:
-        self._scheduler, self._queue_length = scheduler, queue_length
-        self.capacity = scheduler.slots + queue_length
+    def __init__(self, slots: int, queue_length: int) -> None:
+        self._slots, self._queue_length, self.capacity = slots, queue_length, slots + queue_length
+        self.scheduler: Scheduler | None = None  # it must be set before the first job
         self._jobs: list[Job] = []
-        self._reserved = 0  # places of the requests that are being parsed
+        self._reserved = 0  # places of the requests that are being parsed, embedded or reranked
         self._ended: str | None = None  # why no job will run any more
         self._stuck = False  # steps fail even with no job left to run
         self._wake = threading.Event()
@@ -31,18 +31,21 @@ class Worker:
     def load(self) -> tuple[int, int]:
         """How many jobs run, and how many wait."""
         self._jobs = [job for job in self._jobs if not job.done]
-        running = sum(not job.done for job in self._scheduler.running)
+        running = sum(not job.done for job in self.scheduler.running) if self.scheduler else 0
         return running, max(0, len(self._jobs) - running) + self._reserved
 
     def check_health(self) -> None:
         if self._ended or self._stuck:
             raise HTTPException(503, self._ended or _BROKEN)
 
-    def _check_room(self, jobs: int) -> None:
+    def check_running(self) -> None:
         if self._ended:
             raise HTTPException(503, self._ended)
+
+    def _check_room(self, jobs: int) -> None:
+        self.check_running()
         if (held := sum(self.load())) and held + jobs > self.capacity:
-            limits = f"{self._scheduler.slots} sequences run and {self._queue_length} may wait"
+            limits = f"{self._slots} sequences run and {self._queue_length} may wait"
             raise HTTPException(429, f"The server is full: {limits}. Try again shortly.", {"Retry-After": "1"})
 
     @contextlib.contextmanager
@@ -56,10 +59,11 @@ class Worker:
             self._reserved -= 1
 
     def submit(self, jobs: list[Job]) -> None:
+        assert self.scheduler
         self._check_room(len(jobs))
         self._jobs += jobs
         for job in jobs:
-            self._scheduler.submit(job)
+            self.scheduler.submit(job)
         self._wake.set()
         if self._ended:  # the thread died just now
             self._end(self._ended)
@@ -87,13 +91,14 @@ class Worker:
             while not self._ended:
                 self._wake.wait()
                 self._wake.clear()
-                self._drain()
+                if self.scheduler:
+                    self._drain(self.scheduler)
         finally:
             self._end(_BROKEN)
 
-    def _drain(self) -> None:
+    def _drain(self, scheduler: Scheduler) -> None:
         """Runs steps until no job is left. The scheduler fails a job for its own errors; any other fails them all."""
-        scheduler, retried = self._scheduler, False
+        retried = False
         while True:
             try:
                 scheduler.run_until(lambda: not (scheduler.running or scheduler.waiting))

@@ -1,74 +1,57 @@
-"""Texts to vectors. Many texts are packed into each step, with no padding."""
+"""Texts to vectors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError, SettingError
-from qcandle.base.report import log
-from qcandle.models.pooling import POOLINGS, EmbeddingSettings, Pooling
-from qcandle.runtime.engine import Engine, Feed
-from qcandle.runtime.sequence import Sequence
-from qcandle.text.tokenizer import Tokenizer
+from qcandle.models.pooling import POOLINGS, Pooling
+from qcandle.tasks.encoding import Encoder, Input, checked_texts
 
 
-class Embedder:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: EmbeddingSettings) -> None:
-        self._engine, self._tokenizer, self._settings = engine, tokenizer, settings
-        self.width, self.max_length = engine.outputs["hidden"].width, min(settings.max_length, engine.context)
-        added = tokenizer.encode("")
-        self._closing = added[-1:] if added and tokenizer.encode("a")[-1] == added[-1] else []  # such as [SEP]
+class Embedder(Encoder):
+    @property
+    def width(self) -> int:
+        return len(self._head[-1].weight) if self._head else self._engine.outputs["hidden"].width
 
     def embed(
-        self, texts: Iterable[str], pooling: Pooling | None = None, normalize: bool | None = None
-    ) -> Iterator[np.ndarray]:
+        self, texts: Iterable[str], pooling: Pooling | None = None, normalize: bool | None = None,
+        prompt_name: str | None = None,
+    ) -> Generator[np.ndarray, None, None]:  # fmt: skip
         """float32 [width] for each text, or with no pooling [tokens, width]. Texts are read as they are needed."""
-        if isinstance(texts, str) or not isinstance(texts, Iterable):
-            raise QcandleError("embed takes a list of texts. Put a single text in a list.")
         if pooling not in (None, *POOLINGS):
             raise SettingError("pooling", f"must be one of {', '.join(POOLINGS)}, not {pooling!r:.40}.")
         if normalize not in (None, False, True):
             raise SettingError("normalize", f"must be true or false, not {normalize!r:.40}.")
-        normalize = self._settings.normalize if normalize is None else normalize
-        return self._vectors(self._encoded(texts), pooling or self._settings.pooling, normalize)
+        inputs = self.inputs(checked_texts(texts, "embed"), prompt_name)
+        return self.vectors(self._warning_once(inputs), pooling, normalize)
 
-    def _vectors(self, texts: Iterator[list[int]], pooling: Pooling, normalize: bool) -> Iterator[np.ndarray]:
-        try:
-            for batch in self._batches(texts):
-                outputs = (1 if pooling == "last" else len(ids) for ids in batch)
-                for hidden in self._engine.step([Feed(Sequence(), *feed) for feed in zip(batch, outputs, strict=True)]):
-                    pooled = _pooled(hidden, pooling)
-                    yield pooled / np.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12) if normalize else pooled
-        finally:
-            self._engine.trim()
+    def inputs(self, texts: Iterable[str | list[int]], prompt_name: str | None = None) -> Iterator[Input]:
+        """A text that is too long loses its end, but not the special token that closes it. Ids get nothing added."""
+        prompts, name = self._settings.prompts, self._settings.default_prompt if prompt_name is None else prompt_name
+        if name not in ("", *prompts):
+            known = f"one of {', '.join(prompts)}" if prompts else "left out, since this model has no named prompts"
+            raise SettingError("prompt_name", f"is {name!r:.40}, but must be {known}.")
+        prompt = prompts.get(name, "")
+        excluded = prompt and not self._settings.pools_prompt
+        unpooled = len(self._opening + self._encode(prompt, True)) if excluded else 0
 
-    def _encoded(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        """A text that is too long loses its end, but not the special token that closes it."""
-        warned = False
-        for index, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise QcandleError(f"Text {index} is {type(text).__name__}, and only a str can be embedded.")
-            if not (ids := self._tokenizer.encode(text)):
+        def prepared(index: int, text: str | list[int]) -> Input:
+            ids = text if isinstance(text, list) else self._opening + self._encode(prompt + text, True) + self._closing
+            if not ids:
                 raise QcandleError(f"Text {index} is empty, and this model adds no token of its own. Leave it out.")
-            if len(ids) > self.max_length:
-                if not warned:
-                    message = "Text %d has %d tokens. It, and any other long text, is cut to the model's %d."
-                    log.warning(message, index, len(ids), self.max_length)
-                ids, warned = ids[: self.max_length - len(self._closing)] + self._closing, True
-            yield ids
+            if cut := len(ids) > self.max_length:
+                ids = ids[: self.max_length - len(self._closing)] + self._closing
+            return Input(ids, cut, unpooled=min(unpooled, len(ids) - 1))
 
-    def _batches(self, texts: Iterator[list[int]]) -> Iterator[list[list[int]]]:
-        batch, tokens = list[list[int]](), 0
-        for ids in texts:
-            if batch and tokens + len(ids) > self._engine.backend.max_tokens:
-                yield batch
-                batch, tokens = [], 0
-            batch.append(ids)
-            tokens += len(ids)
-        yield batch
+        return (prepared(*each) for each in enumerate(texts))
 
-
-def _pooled(hidden: np.ndarray, pooling: Pooling) -> np.ndarray:
-    if pooling == "mean":
-        return hidden.mean(0)
-    return hidden.copy() if pooling == "none" else hidden[0 if pooling == "cls" else -1].copy()
+    def vectors(
+        self, inputs: Iterable[Input], pooling: Pooling | None = None, normalize: bool | None = None,
+        dimensions: int | None = None,
+    ) -> Generator[np.ndarray, None, None]:  # fmt: skip
+        """Only the first `dimensions` are kept, and then normalized, which suits a Matryoshka model."""
+        normalize = self._settings.normalize if normalize is None else normalize
+        for whole in self._pooled(inputs, pooling or self._settings.pooling):
+            vector = whole[..., :dimensions]
+            yield vector / np.linalg.norm(vector, axis=-1, keepdims=True).clip(1e-12) if normalize else vector

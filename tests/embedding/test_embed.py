@@ -13,12 +13,10 @@ import transformers
 
 import qcandle
 from qcandle import QcandleError
-from qcandle.loaders.locate import locate
 from tests.support import tiny
 from tests.support.oracles import llama_cpp_folder, llama_cpp_module, relative_error
 from tests.support.scripted import random_model
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROSE = (Path(__file__).parents[1] / "models" / "prose.txt").read_text()
 TEXTS = [
     "",
@@ -31,27 +29,11 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def folder():
-    return locate(MINILM)[0]
-
-
-@pytest.fixture(scope="module")
 def hidden(folder):
     """The function from a text to transformers' hidden states, cut at sentence-transformers' limit."""
     tokenizer, model = (kind.from_pretrained(folder) for kind in (transformers.AutoTokenizer, transformers.AutoModel))
     inputs = {"truncation": True, "max_length": 256, "return_tensors": "pt"}
     return torch.no_grad()(lambda text: model(**tokenizer(text, **inputs)).last_hidden_state[0].numpy())
-
-
-@pytest.fixture(scope="module")
-def path(folder, tmp_path_factory):
-    return qcandle.convert(folder, tmp_path_factory.mktemp("minilm") / "minilm.gguf", "Q8_0")
-
-
-@pytest.fixture(scope="module")
-def model(path):
-    with qcandle.load(path, "cpu", threads=2) as model:
-        yield model
 
 
 def cosines(a, b):

@@ -201,8 +201,8 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(client, fields, named):
 
 
 def test_other_routes_are_not_found(client):
-    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
-        client.embeddings.create(model="any", input="x")
+    with pytest.raises(openai.NotFoundError, match="/v1/moderations"):
+        client.moderations.create(model="any", input="x")
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}', b'{"n": NaN}'])
