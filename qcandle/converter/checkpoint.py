@@ -50,7 +50,7 @@ def _from_tensors(
     folder: Path, checkpoint: dict[str, Tensor], family: type[Architecture], config: ConfigReader
 ) -> ModelFile:
     """`folder` may also be the one file that holds them."""
-    extra = rerankers.take_head(folder, family, checkpoint) or sentence_transformers.read(folder, family)
+    pooled = rerankers.take_head(folder, family, checkpoint) or sentence_transformers.read(folder, family)
     stored, values = dict(plain_names(checkpoint, family)), family.from_config(config)
     values |= family.arrange(replace(config, source=str(folder)), stored)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
@@ -70,7 +70,7 @@ def _from_tensors(
     if "output.weight" in tensors and equal_values(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
-    file = ModelFile(str(folder), as_metadata(family, values) | extra.metadata, tensors | extra.tensors)
+    file = ModelFile(str(folder), as_metadata(family, values) | pooled.metadata, tensors | pooled.tensors)
     build(file, program=family.programs[0])  # what would not load is not worth converting
     head(file)
     return file
