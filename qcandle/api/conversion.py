@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qcandle import models
+from qcandle.adapters import Lora
 from qcandle.base import report
 from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
@@ -19,10 +20,13 @@ from qcandle.converter.plan import Plan, parse_overrides, plan_types
 from qcandle.converter.source import open_source, precheck
 from qcandle.loaders import gguf
 from qcandle.loaders.locate import canonical, locate, model_name
-from qcandle.loaders.model_file import ModelFile, bits_per_weight
+from qcandle.loaders.model_file import Metadata, ModelFile, bits_per_weight
+from qcandle.loaders.safetensors import ADAPTER_CONFIG
 from qcandle.quant.tensor import Tensor
 
 DEFAULT_MIX = "Q4_K_M"
+
+_MERGING = "use `qcandle convert MODEL --lora ADAPTER`"
 
 PathName = str | os.PathLike[str]
 
@@ -39,6 +43,8 @@ class Conversion:
     recipe: Recipe = field(default_factory=Recipe)
     fixed: set[str] = field(default_factory=set)  # the tensors whose types the user chose
     calibrated: dict[str, Tensor] = field(default_factory=dict)
+    scales: Metadata = field(default_factory=dict)  # of the channels that calibration has rescaled
+    adapter_files: list[Path] = field(default_factory=list)
 
     @staticmethod
     def prepare(
@@ -49,12 +55,24 @@ class Conversion:
         *,
         recipe: Recipe | None = None,
         pure: bool = False,
+        lora: Lora = None,
+        base: PathName | None = None,
         **settings: float | None,
     ) -> "Conversion":
         """Reads headers only. `settings` are those of `loaders.open_file`."""
         mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
+        adapters, recipe = [], recipe or Recipe()
+        if lora not in (None, [], ()):
+            from qcandle.api.lora import open_adapters, with_adapters
+
+            adapters = list(open_adapters(lora))
         path, named = locate(source, converting=True, precheck=precheck)
-        recipe = recipe or Recipe()
+        if path.name == ADAPTER_CONFIG:
+            if adapters or overrides or recipe.calibrates or recipe.imatrix is not None:
+                raise QcandleError(f"{source} is an adapter, which takes only -q and --base. To merge it, {_MERGING}.")
+            return Conversion._of_adapter(os.fspath(source), path, mix or "F32", base)
+        if base:
+            raise QcandleError(f"--base is for converting an adapter, and {source} is not one. To merge, {_MERGING}.")
         if recipe.budget and (mix or named):
             raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
         if mix and named and canonical(named) != canonical(mix):
@@ -70,21 +88,29 @@ class Conversion:
                 "as in llama-quantize.",
                 architecture,
             )
-        plan = plan_types(file, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
-        changes = {(tensor.format, plan[name]) for name, tensor in file.tensors.items()}
-        if twice := {old.name for old, new in changes if old != new and min(old.block, new.block) > 1}:
+        if adapters:
+            file = with_adapters(file, adapters, bool(tokenizer), running=False)
+        before = {name: getattr(tensor, "base", tensor) for name, tensor in file.tensors.items()}  # merging gives F32
+        typed = ModelFile(file.name, file.metadata, before)
+        plan = plan_types(typed, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
+        changes = {
+            (before[name].format, plan[name]) for name, tensor in file.tensors.items() if tensor.format != plan[name]
+        }
+        if twice := {old.name for old, new in changes if min(old.block, new.block) > 1}:
             log.warning(
                 "%s is already quantized (%s): requantizing compounds the loss. Convert the original weights if you "
-                "can, or keep these with -q COPY.",
+                "can%s.",
                 file.name,
                 ", ".join(sorted(twice)),
+                "" if adapters else ", or keep these with -q COPY",
             )
         if "tokenizer.ggml.tokens" not in file.metadata:
             log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
-        if recipe.calibrates and not any(old != new and new.block > 1 for old, new in changes) and not recipe.budget:
+        if recipe.calibrates and not any(new.block > 1 for _, new in changes) and not recipe.budget:
             raise QcandleError(f"{mix} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q.")
         fixed = {name for name in plan if any(pattern.search(name) for pattern in overrides)}
         conversion = Conversion(path, file, mix, plan, recipe=recipe, fixed=fixed)
+        conversion.adapter_files = [each for adapter, _ in adapters for each in adapter.files]
         if recipe.imatrix is not None:
             from qcandle.calibration import imatrix
 
@@ -92,9 +118,19 @@ class Conversion:
             conversion.importance = imatrix.read(recipe.imatrix, file, quantized)
         return conversion
 
+    @staticmethod
+    def _of_adapter(name: str, config: Path, mix: str, base: PathName | None) -> "Conversion":
+        from qcandle.api import lora
+
+        if mix == mixes.COPY or (format := mixes.base_format(mix)).block > 1:
+            raise QcandleError(f"An adapter is written as F32, F16 or BF16, not {mix}. To merge it, {_MERGING}.")
+        adapter = lora.open_adapter(name, config)
+        file = lora.as_gguf(adapter, base)
+        return Conversion(config, file, mix, dict.fromkeys(file.tensors, format), adapter_files=adapter.files)
+
     def result(self) -> ModelFile:
         """The converted model. Its rows are quantized whenever they are read."""
-        metadata = self.source.metadata | {"general.quantization_version": 2}
+        metadata = self.source.metadata | self.scales | {"general.quantization_version": 2}
         if self.mix != mixes.COPY:
             metadata["general.file_type"] = mixes.FILE_TYPES[self.mix]
         tensors = {
@@ -123,26 +159,32 @@ class Conversion:
         """Does what the recipe asks for, once the output is known to be free. A dry run only chooses the types."""
         if not self.recipe.calibrates or (dry_run and not self.recipe.budget):
             return
-        from qcandle.calibration import run, workers
+        from qcandle.adapters.channel_scales import ChannelScales
+        from qcandle.calibration import balance, run, workers
 
+        earlier = ChannelScales.read(self.source)
         parts = self.lay_out(output, split_size)
         if not dry_run:
             self.check_output(parts, overwrite)
         with workers.start(threads) as pool:
             calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
             if self.recipe.budget:
+                earlier = earlier.then(balance.neutral(self.source))  # the room that the scales will take
+                self.scales = earlier.metadata()
+                parts = self.lay_out(output, split_size)
                 headers = sum(len(part.header) for part in parts) + gguf.ALIGNMENT * (len(parts) - 1)
                 self.plan = calibration.fit_budget(self.plan, self.fixed, headers)
                 self.mix = mixes.nearest(self.result().tensors.values())
             if not dry_run:
-                self.calibrated = calibration.quantize(self.plan)
+                self.calibrated, scales = calibration.quantize(self.plan)
+                self.scales = earlier.then(scales).metadata()
 
     def check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
         folder = self.path.is_dir()
         inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
         inputs += [Path(path) for path in (self.recipe.imatrix, self.recipe.calibration_text) if path]
         for part in parts:
-            writer.check_output(part.path, [self.path, *inputs], overwrite)
+            writer.check_output(part.path, [self.path, *inputs, *self.adapter_files], overwrite)
 
     def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
         """The path of the file, or of its first part."""
@@ -184,18 +226,22 @@ def convert(
     context: int | None = None,
     norm_eps: float | None = None,
     rope_base: float | None = None,
+    lora: Lora = None,
+    base: PathName | None = None,
 ) -> Path:
     """Writes a file, a folder of safetensors or a Hub repository as one GGUF, and returns its path.
 
     `quant` is a mix such as Q4_K_M, the default. `tensor_types` maps regular expressions to the types of the matrices
-    whose names contain them. `split_size` is in bytes. The last three are for GGML and llama2.c files, which lack them.
+    whose names contain them. `split_size` is in bytes. `context`, `norm_eps` and `rope_base` are for GGML and llama2.c
+    files, which lack them. `lora` is merged first. A PEFT adapter as `source` gives a GGUF adapter for `base`.
 
     `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model generates from `seed`,
     or with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
     """
     recipe = Recipe(imatrix, calibrate, calibration_text, calibration_tokens, seed, target_size, bits)
     conversion = Conversion.prepare(
-        source, quant, tensor_types, tokenizer, recipe=recipe, context=context, norm_eps=norm_eps, rope_base=rope_base
-    )
+        source, quant, tensor_types, tokenizer, recipe=recipe, context=context, norm_eps=norm_eps, rope_base=rope_base,
+        lora=lora, base=base,
+    )  # fmt: skip
     conversion.calibrate(output, split_size, threads, overwrite)
     return conversion.write(conversion.lay_out(output, split_size), threads, overwrite)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from qcandle import models
+from qcandle.adapters import Lora
 from qcandle.api import resolve
 from qcandle.base import forking
 from qcandle.base.checks import checked_number, checked_threads
@@ -126,11 +127,12 @@ def load_model(
     parallel: int = 8,
     norm_eps: float | None = None,
     rope_base: float | None = None,
+    lora: Lora = None,
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
     threads = checked_threads(threads)  # a conversion uses them too
-    file = resolve.open_model(model, tokenizer, threads, norm_eps=norm_eps, rope_base=rope_base)
+    file = resolve.open_model(model, tokenizer, threads, lora=lora, norm_eps=norm_eps, rope_base=rope_base)
     main = models.main_program(file)
     program, length = models.build(file, context, main)
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from qcandle.adapters import Lora
 from qcandle.api import resolve
 from qcandle.api.loaded import LoadedModel, Location, load_model
 from qcandle.base.errors import QcandleError
@@ -110,17 +111,19 @@ def load(
     parallel: int = 8,
     norm_eps: float | None = None,
     rope_base: float | None = None,
+    lora: Lora = None,
 ) -> Model:
     """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
 
     `lookup` and `draft` turn on speculative decoding. `parallel` sequences at most are decoded together. `norm_eps`
-    and `rope_base` are for the older files that do not store them.
+    and `rope_base` are for the older files that do not store them. `lora` is an adapter, as `PATH[:SCALE]` or
+    `(path, scale)`, or a list of them.
     """
     return Model(
         load_model(
             model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
             chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
-            norm_eps=norm_eps, rope_base=rope_base,
+            norm_eps=norm_eps, rope_base=rope_base, lora=lora,
         )
     )  # fmt: skip
 

@@ -6,11 +6,13 @@ import re
 from pathlib import Path
 
 from qcandle import loaders
+from qcandle.adapters import Lora
 from qcandle.base import cache, sources
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.base.version import VERSION
 from qcandle.converter import source
+from qcandle.loaders import safetensors
 from qcandle.loaders.gguf import read_gguf
 from qcandle.loaders.locate import locate, model_name, stable_folder
 from qcandle.loaders.model_file import Metadata, ModelFile
@@ -26,12 +28,19 @@ def open_model(
     threads: int | None = None,
     *,
     unquantized: bool = False,
+    lora: Lora = None,
     **settings: float | None,
 ) -> ModelFile:
     """A file, a folder or `owner/repo`; the last two take `:QUANT`. `tokenizer` replaces the model's own.
 
     If `unquantized`, safetensors with no `:QUANT` are read as they are. `settings` are those of `loaders.open_file`.
     """
+    if lora not in (None, [], ()):
+        from qcandle.api.lora import open_adapters, with_adapters
+
+        adapters = open_adapters(lora)  # first, so that a refusal costs no conversion
+        base = open_model(model, tokenizer, threads, unquantized=unquantized, lora=None, **settings)
+        return with_adapters(base, adapters, bool(tokenizer), running=True)
     path, quant = locate(model, precheck=source.precheck)
     if path.is_dir() and (quant or not unquantized):
         loaders.ignore_settings(os.fspath(model), settings)
@@ -77,6 +86,8 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
     from qcandle.api.conversion import Conversion
     from qcandle.converter.writer import WriteError
 
+    if safetensors.only_adapter(files := [file.name for file in folder.glob("*")]):  # it would convert, to no model
+        raise safetensors.no_weights(str(folder), files)
     conversion = Conversion.prepare(folder, mix, tokenizer=tokenizer)
     log.info("Converting %s to %s. This happens once; `qcandle cache` lists the result.", name, mix)
     try:

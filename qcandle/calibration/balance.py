@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcandle.adapters.channel_scales import STEPS, ChannelScales
 from qcandle.base import report
 from qcandle.calibration.stream import Piece, Vector, named_program, observe
 from qcandle.calibration.workers import Workers
@@ -18,8 +19,7 @@ from qcandle.converter.mixes import fitting_format
 from qcandle.loaders.model_file import ModelFile
 from qcandle.program.ops import Linear
 from qcandle.program.program import Program
-from qcandle.quant.formats import F32, Q8_0
-from qcandle.quant.tensor import Tensor
+from qcandle.quant.formats import Q8_0
 
 SURVEY = 16, 128  # chunks, and tokens from the start of each
 
@@ -66,41 +66,43 @@ def _relative(power: np.ndarray) -> np.ndarray:
     return power / (np.median(power) + 1e-6 * power.mean() + 1e-60) + 0.05
 
 
-def _scaled(tensor: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
-    def read(start: int, stop: int) -> np.ndarray:
-        values = tensor.floats(start, stop) * columns
-        values *= rows[start:stop, None]
-        return values.view(np.uint8)
+def _assign(scales: ChannelScales, file: ModelFile, link: _Link, exponents: np.ndarray) -> None:
+    scales.columns |= {piece.name: exponents for piece in link.readers}
+    for maker in link.makers:
+        if len(maker.shape) == 1:
+            scales.columns[maker.name] = -exponents
+        else:
+            rows = scales.rows.setdefault(maker.name, np.zeros(file.tensors[maker.name].rows, int))
+            rows[maker.first : maker.first + maker.rows] = -exponents
 
-    return Tensor(F32, tensor.shape, read, tensor.release)
+
+def neutral(file: ModelFile) -> ChannelScales:
+    """Scales of one, for everything that `scales` could rescale."""
+    result = ChannelScales()
+    for link in _links(named_program(file)[0], file.tensors):
+        _assign(result, file, link, np.zeros(link.readers[0].columns, int))
+    return result
 
 
-def rescaled(file: ModelFile, names: Collection[str], chunks: np.ndarray, workers: Workers) -> dict[str, Tensor]:
-    """The tensors that change, in float32. Of the matrices, only those in `names` may."""
-    program, _ = named_program(file)
+def scales(file: ModelFile, names: Collection[str], chunks: np.ndarray, workers: Workers) -> ChannelScales:
+    """Of the matrices, only those in `names` may change."""
+    (program, _), result = named_program(file), ChannelScales()
     links = {link.readers[0]: link for link in _links(program, names)}
-    rows: dict[str, np.ndarray] = {}
-    columns: dict[str, np.ndarray] = {}
-
-    def factors(name: str) -> tuple[np.ndarray, np.ndarray]:
-        tensor = file.tensors[name]
-        ones = np.ones(tensor.rows, np.float32), np.ones(tensor.columns, np.float32)
-        return rows.setdefault(name, ones[0]), columns.setdefault(name, ones[1])
 
     def visit(pieces: list[Piece], x: np.ndarray) -> None:
         for piece in pieces:
             piece.check(fitting_format(Q8_0, piece.columns))
         if link := links.get(pieces[0]):
             weights = np.mean([_relative(piece.column_power()) for piece in link.readers], 0)
-            scales = _relative(np.einsum("ij,ij->j", x, x).astype(float)) ** INPUT / weights**COLUMN
-            scales = scales.clip(1 / LIMIT, LIMIT).astype(np.float32)
-            for name in {piece.name for piece in link.readers}:
-                factors(name)[1][:] = scales
-            for maker in link.makers:
-                by_row, by_column = factors(maker.name)
-                (by_row[maker.first : maker.first + maker.rows] if len(maker.shape) > 1 else by_column)[:] = 1 / scales
+            best = _relative(np.einsum("ij,ij->j", x, x).astype(float)) ** INPUT / weights**COLUMN
+            _assign(
+                result,
+                file,
+                link,
+                np.rint(STEPS * np.log2(np.nan_to_num(best, nan=1).clip(1 / LIMIT, LIMIT))).astype(int),
+            )
 
     with report.progress("Balancing channels", 1) as advance:
         sample = chunks[:: max(1, len(chunks) // SURVEY[0])][: SURVEY[0], : SURVEY[1]]
         observe(program, sample, workers, visit, advance)
-    return {name: _scaled(file.tensors[name], rows[name], columns[name]) for name in rows}
+    return result

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from qcandle.adapters.channel_scales import ChannelScales
 from qcandle.base import report
 from qcandle.calibration import attention, balance
 from qcandle.calibration.attention import OutputHessian
@@ -108,7 +109,9 @@ class _Calibration:
         return weighted, Fit.to_outputs(weighted[followed], wanted * emphasis[followed], workers)
 
 
-def quantize(file: ModelFile, plan: Plan, chunks: np.ndarray, workers: Workers, spool: Spool) -> dict[str, Tensor]:
+def quantize(
+    file: ModelFile, plan: Plan, chunks: np.ndarray, workers: Workers, spool: Spool
+) -> tuple[dict[str, Tensor], ChannelScales]:
     """Every matrix that multiplies something and is planned to change to a block type, and the norms before them."""
     program, _ = named_program(file)
     names = {matrix.name for op in program.ops if cost(op) for matrix in op.matrices if isinstance(matrix, Piece)}
@@ -117,7 +120,8 @@ def quantize(file: ModelFile, plan: Plan, chunks: np.ndarray, workers: Workers, 
         for name, format in plan.items()
         if name in names and isinstance(format, BlockFormat) and format != file.tensors[name].format
     }
-    rescaled = balance.rescaled(file, formats, chunks, workers)
+    scales = balance.scales(file, formats, chunks, workers)
+    rescaled = scales.rescaled(file)
     state = _Calibration(formats, ModelFile(file.name, file.metadata, file.tensors | rescaled), chunks, workers, spool)
     with report.progress("Calibrating", sum(map(cost, program.ops))) as advance:
         for op, live in state.program.live_values():
@@ -128,4 +132,4 @@ def quantize(file: ModelFile, plan: Plan, chunks: np.ndarray, workers: Workers, 
                 stream.keep(live)
             advance(cost(op))
     norms = {name: encode(name, tensor, plan[name]) for name, tensor in rescaled.items() if name not in formats}
-    return norms | {name: tensor for name, (tensor, _) in state.results.items()}
+    return norms | {name: tensor for name, (tensor, _) in state.results.items()}, scales

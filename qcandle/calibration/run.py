@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qcandle.adapters.channel_scales import ChannelScales
 from qcandle.base import cache, report, system
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
@@ -98,7 +99,7 @@ class Calibration:
         costs = sensitivity.measure(self._file, self._proxy, choices, self._chunks, seed, self._workers)
         return plan | budget.allocate(self._file, costs, total - rest)
 
-    def quantize(self, plan: Plan) -> dict[str, Tensor]:
+    def quantize(self, plan: Plan) -> tuple[dict[str, Tensor], ChannelScales]:
         tokens = self._chunks
         self.__dict__.pop("_proxy", None)
         return layers.quantize(self._file, plan, tokens, self._workers, Spool(self._folder))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from qcandle.base.report import log, size
 from qcandle.calibration.recipe import DEFAULT_TOKENS, Recipe
 from qcandle.cli.listing import table
-from qcandle.cli.options import add_legacy_options
+from qcandle.cli.options import add_legacy_options, add_lora_option
 from qcandle.converter.mixes import MIXES, mix_named
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def tensor_type(text: str) -> tuple[str, str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a GGUF, GGML or llama2.c file, a folder of safetensors, or owner/repo")
+    add("source", metavar="SOURCE", help="a GGUF, GGML or llama2.c file, safetensors, a PEFT adapter, or owner/repo")
     add("-q", "--quant", action="append", help=f"one or more of {', '.join(MIXES)} (default: Q4_K_M)")
     add("-o", "--output", metavar="OUT", help="a file or a folder (default: ./NAME-QUANT.gguf)")
     add("--force", action="store_true", help="replace the output if it exists")
@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print each tensor's type and the size, and write nothing")
     add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    add_lora_option(add, "merge")
+    add("--base", metavar="MODEL", help="if SOURCE is an adapter, its base model (default: the one that it names)")
     add = parser.add_argument_group("better quality at the same size").add_argument
     add("--calibrate", action="store_true", help="run the model on text, and quantize to keep its outputs; slow")
     add("--calibration-text", metavar="FILE", help="calibrate on this text, and not on generated text")
@@ -59,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from qcandle.api.conversion import Conversion, names_folder
 
-    settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base")}
+    settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base", "lora", "base")}
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
     asked = [mix_named(name) for names in args.quant or () for name in names.split(",")]
     mixes: list[str | None] = list(dict.fromkeys(asked))

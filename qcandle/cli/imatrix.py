@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
     add("-c", "--context", type=int, metavar="N", help="tokens in a chunk (512)")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    options.add_lora_option(add)
     options.add_legacy_options(parser)
 
 
@@ -35,7 +36,9 @@ def run(args: argparse.Namespace) -> None:
     writer.check_output(output, [Path(os.path.expanduser(name)) for name in (args.model, args.file)], args.force)
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}
     with workers.start(args.threads) as pool:
-        file = resolve.open_model(args.model, args.tokenizer, args.threads, unquantized=True, **settings)
+        file = resolve.open_model(
+            args.model, args.tokenizer, args.threads, unquantized=True, lora=args.lora, **settings
+        )
         chunks, count, length = texts.read(args, [file], args.parse_special)
         importance, done = imatrix.Importance(), 0
         with report.progress("Measuring", count) as advance:

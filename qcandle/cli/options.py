@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
     *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
-    *("lookup", "draft", "parallel", "chat_template"),
+    *("lookup", "draft", "parallel", "chat_template", "lora"),
 )
 
 _WRAPPER_KEYS = ("response_format", "json_schema", "schema", "format", "function", "parameters", "input_schema")
@@ -52,7 +53,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")
     add("--kv-type", choices=("f16", "q8_0"), default="f16", help="KV cache type; q8_0 halves its memory")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
+    add_lora_option(add)
     add_legacy_options(parser)
+
+
+def add_lora_option(add: Callable[..., object], verb: str = "apply") -> None:
+    summary = f"{verb} a LoRA adapter: a PEFT folder, a GGUF adapter or owner/repo; may be repeated"
+    add("--lora", action="append", metavar="PATH[:SCALE]", help=summary)
 
 
 def add_legacy_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
 
     texts.check(args, least_length=3)
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}
-    files = [resolve.open_model(args.model, args.tokenizer, args.threads, **settings)]
+    files = [resolve.open_model(args.model, args.tokenizer, args.threads, lora=args.lora, **settings)]
     if args.reference is not None:
         reference = resolve.open_model(args.reference, threads=args.threads, unquantized=True)
         if reference.metadata.get("tokenizer.ggml.tokens") and not files[0].shares_tokens(reference):

@@ -88,13 +88,17 @@ def open_source(path: Path, tokenizer: str | os.PathLike[str] | None = None, **s
             if not tokenizer and "general.architecture" in file.metadata and path.with_name(_WORLD_VOCABULARY).exists():
                 tokenizer = path.with_name(_WORLD_VOCABULARY)
     if tokenizer:
-        embedding = file.tensors.get("token_embd.weight")
-        keys = read_tokenizer(tokenizer, embedding.rows if embedding else None)
-        if embedding and (count := len(keys["tokenizer.ggml.tokens"])) > embedding.rows:
-            raise QcandleError(
-                f"{tokenizer} has {count:,} tokens, but {file.name} has only {embedding.rows:,} embedding rows. "
-                "Use the model's own tokenizer."
-            )
-        replaced = re.compile(r"tokenizer\.(?!chat_template|ggml\.token_type_count)")  # unless the tokenizer has them
-        file.metadata = {key: value for key, value in file.metadata.items() if not replaced.match(key)} | keys
+        replace_tokenizer(file, tokenizer)
     return file
+
+
+def replace_tokenizer(file: ModelFile, tokenizer: str | os.PathLike[str]) -> None:
+    embedding = file.tensors.get("token_embd.weight")
+    keys = read_tokenizer(tokenizer, embedding.rows if embedding else None)
+    if embedding and (count := len(keys["tokenizer.ggml.tokens"])) > embedding.rows:
+        raise QcandleError(
+            f"{tokenizer} has {count:,} tokens, but {file.name} has only {embedding.rows:,} embedding rows. "
+            "Use the model's own tokenizer."
+        )
+    replaced = re.compile(r"tokenizer\.(?!chat_template|ggml\.token_type_count)")  # unless the tokenizer has them
+    file.metadata = {key: value for key, value in file.metadata.items() if not replaced.match(key)} | keys

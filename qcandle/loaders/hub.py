@@ -92,12 +92,15 @@ class _Snapshot:
         return folder
 
     def fetch_model(self, file: str | None, weights: bool, precheck: Precheck | None) -> Path:
-        """A file with all its parts, or else the checkpoint."""
+        """A file with all its parts, or else the checkpoint. An adapter's config comes with its other files."""
+        small = [file for file in self.files if file in _SMALL_FILES or file.startswith("additional_chat_templates/")]
+        if file == safetensors.ADAPTER_CONFIG:
+            safetensors.check_adapter(self.name, self.files)
+            return self.fetch(*small, file, safetensors.ADAPTER_WEIGHTS) / file
         if file:
             parts = [part.as_posix() for part in gguf.parts(Path(file))]
             return self.fetch(*parts) / parts[0]
         shards = safetensors.weight_files([file for file in self.files if "/" not in file])
-        small = [file for file in self.files if file in _SMALL_FILES or file.startswith("additional_chat_templates/")]
         if weights:
             safetensors.refuse_mistral_format(self.name, self.files)
         if (weights and not shards) or not small:

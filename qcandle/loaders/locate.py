@@ -8,6 +8,7 @@ from pathlib import Path
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders import gguf
+from qcandle.loaders.safetensors import ADAPTER_CONFIG, ADAPTER_WEIGHTS, only_adapter
 from qcandle.quant.formats import spelling
 
 TO_RUN = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
@@ -41,7 +42,7 @@ def stable_folder(folder: Path) -> Path:
 
 def model_name(path: Path) -> str:
     """Without its owner and its quant."""
-    path = Path(os.path.abspath(path))
+    path = Path(os.path.abspath(path.parent if path.name == ADAPTER_CONFIG else path))
     if path.is_dir():
         return re.sub(r"^models--.*?--", "", stable_folder(path).name)
     return split_quant(path.name)[0] or path.stem
@@ -99,11 +100,13 @@ def locate(
     converting: bool = False,
     weights: bool = True,
     precheck: Callable[[Path], object] | None = None,
+    adapter: bool = False,
 ) -> tuple[Path, str | None]:
     """A model file or a checkpoint folder, downloaded if need be, and the `:QUANT` that a checkpoint was asked in.
 
     `converting` prefers the most precise source. Without `weights`, a checkpoint's are not downloaded. `precheck` gets
-    the folder of its small files first, and can refuse it.
+    the folder of its small files first, and can refuse it. A PEFT adapter comes as its config file: if an `adapter` is
+    wanted, or if it is all that there is to convert.
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise QcandleError(f"The model is {model!r}. Give a file, a folder, or owner/repo on the Hugging Face Hub.")
@@ -111,13 +114,22 @@ def locate(
     if not os.path.exists(name) and (match := re.fullmatch(r"(.{2,}):(\w[^:\\]*)", name)):
         name, quant = match.groups()
     path = Path(name)
+
+    def is_adapter(files: list[str]) -> bool:
+        alone = converting and weights and not _models(files) and only_adapter(files)
+        return ADAPTER_CONFIG in files and not quant and (adapter or alone)
+
     if os.path.isdir(name):
         files = os.listdir(path) if os.access(path, os.R_OK) else []
+        if is_adapter(files):
+            return path / ADAPTER_CONFIG, None
         file = choose(name, files, quant, converting) if quant or (weights and not _is_checkpoint(files)) else None
         if weights and not quant:
             _note_choice(name, files, file)
         return (path / file, None) if file else (path, quant)
     if os.path.exists(name) and not quant:
+        if path.name == ADAPTER_WEIGHTS and (adapter or converting):
+            return path.with_name(ADAPTER_CONFIG), None
         return (path.parent if _CHECKPOINT_FILE.fullmatch(path.name) else path), None
     repository = _REPOSITORY.fullmatch(name) if isinstance(model, str) and not os.path.exists(name) else None
     if not repository or (name.endswith(_FILE_SUFFIXES) and not quant):
@@ -126,6 +138,8 @@ def locate(
     from qcandle.loaders import hub
 
     def choose_listed(files: list[str]) -> str | None:
+        if is_adapter(files):
+            return ADAPTER_CONFIG
         file = choose(name, files, quant, converting or not weights)
         if weights and not quant:
             _note_choice(name, files, file)

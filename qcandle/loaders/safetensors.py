@@ -15,6 +15,7 @@ from qcandle.quant.formats import BF16, F16, F32, MXFP4, Format
 from qcandle.quant.tensor import Tensor
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_HEADER = 100_000_000
 SUPPORTED = "Supported are safetensors in F32, F16, BF16, FP8 or MXFP4, and GGUF and GGML files"
 PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
@@ -73,10 +74,6 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _adapter(name: object, holds: str) -> QcandleError:
-    return QcandleError(f"{name} {holds}. Merge it into its base model first (PEFT's merge_and_unload). {SUPPORTED}.")
-
-
 def _mistral_format(name: object) -> QcandleError:
     return QcandleError(
         f"{name} holds weights in Mistral's own format (consolidated.safetensors and params.json), which is not "
@@ -86,8 +83,8 @@ def _mistral_format(name: object) -> QcandleError:
 
 def no_weights(name: str, files: list[str]) -> QcandleError:
     """Says what a folder or repository with these `files` holds, when it is not a checkpoint that we read."""
-    if "adapter_config.json" in files:
-        return _adapter(name, "is a LoRA adapter, not a whole model")
+    if ADAPTER_CONFIG in files:
+        return QcandleError(f"{name} is a LoRA adapter, not a whole model. Give its base model, and this with --lora.")
     if any(Path(file).match(pattern) for file in files for pattern in PICKLES):
         return QcandleError(
             f"{name} holds pickled PyTorch weights, which can run code and are never opened. {SUPPORTED}. "
@@ -199,13 +196,39 @@ def _mxfp4(name: str, codes: Tensor, scales: Tensor | None) -> Tensor:
     return Tensor(MXFP4, (*scales.shape[:-1], count * MXFP4.block), read, release)
 
 
+def _unwrapped_name(name: str) -> str:
+    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+
+
+def only_adapter(files: list[str]) -> bool:
+    return ADAPTER_CONFIG in files and not weight_files(files)
+
+
+def check_adapter(name: object, files: list[str]) -> None:
+    """From the listing alone, so that it costs no download."""
+    if ADAPTER_WEIGHTS not in files and "adapter_model.bin" in files:
+        raise QcandleError(
+            f"{name} holds pickled weights (adapter_model.bin), which can run code and are never opened. "
+            "Save the adapter as safetensors with PEFT's save_pretrained."
+        )
+
+
+def read_adapter(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a PEFT folder, under the names of the base model's modules."""
+    check_adapter(folder, [path.name for path in folder.glob("adapter_model.*")])
+    return {_unwrapped_name(name): _decoded(tensor) for name, tensor in read_shard(folder / ADAPTER_WEIGHTS).items()}
+
+
 def _unwrapped(folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the names that transformers gives them, without what a training framework added."""
     tensors: dict[str, Tensor] = {}
     for name, tensor in stored.items():
         if _LORA.search(name):
-            raise _adapter(folder, f"holds a LoRA adapter's tensors, such as {name}")
-        plain = _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+            raise QcandleError(
+                f"{folder} holds a LoRA adapter's tensors, such as {name}. Merge it into its base model first (PEFT's "
+                f"merge_and_unload). {SUPPORTED}."
+            )
+        plain = _unwrapped_name(name)
         if plain in tensors:
             raise QcandleError(f"{folder} holds the tensor {plain!r} twice. Keep one checkpoint in each folder.")
         tensors[plain] = tensor

@@ -30,7 +30,7 @@ from qcandle.models import (
 )
 from qcandle.models.architecture import Architecture, tensor_rows
 from qcandle.models.config_reader import LARGEST, ConfigReader
-from qcandle.program.graph import Graph
+from qcandle.models.low_rank import AdaptedGraph
 from qcandle.program.program import Program
 
 _FAMILIES: list[type[Architecture]] = [
@@ -92,7 +92,7 @@ def build(file: ModelFile, context: int | None = None, program: str = "decoder")
         problem = f"the tokenizer has {len(tokens)} tokens, but the embedding has only {model.vocabulary} rows"
         raise model.settings.error(problem)
     w.context = model.default_context(w) if context is None else _checked(context, model)
-    graph = Graph()
+    graph = AdaptedGraph()
     return graph.finish(**getattr(model, program)(graph, w)), w.context
 
 
@@ -118,7 +118,7 @@ def as_metadata(family: type[Architecture], settings: Metadata) -> Metadata:
 def _family(file: ModelFile) -> type[Architecture]:
     general = ConfigReader(file.name, file.metadata)
     if general.text("general.type", "model") == "adapter":
-        raise QcandleError(f"{file.name} is a LoRA adapter, not a model. Merge it into its base model first.")
+        raise QcandleError(f"{file.name} is a LoRA adapter, not a model. Give its base model, and this with --lora.")
     if "general.architecture" not in general:
         raise QcandleError(f"{file.name} is not a model: it has no general.architecture. `qcandle inspect` lists it.")
     if "prism.hadamard.version" in general:

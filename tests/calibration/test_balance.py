@@ -15,7 +15,7 @@ def matrices(file):
 
 def rescaled(file, names=None):
     with workers.start(2) as pool:
-        return balance.rescaled(file, names or matrices(file), np.array([tiny.TOKENS[::-1]]), pool)
+        return balance.scales(file, names or matrices(file), np.array([tiny.TOKENS[::-1]]), pool).rescaled(file)
 
 
 def changed(file, tensors):

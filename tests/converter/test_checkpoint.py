@@ -216,7 +216,7 @@ def test_a_lora_adapter_and_a_folder_with_no_config(tmp_path):
     with pytest.raises(QcandleError, match=r"no config\.json"):
         from_checkpoint(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "adapter_model.safetensors")
-    with pytest.raises(QcandleError, match=r"LoRA adapter.*Merge"):
+    with pytest.raises(QcandleError, match=r"LoRA adapter.*--lora"):
         from_checkpoint(tmp_path)
 
 
