@@ -30,6 +30,7 @@ from qcandle.runtime.engine import Feed
 from qcandle.runtime.sequence import Sequence
 
 OUTPUT = "output.weight"
+TABLES = EMBEDDING, "per_layer_token_embd.weight"  # their rows are looked up
 
 BANDS = 6  # matrices of one kind are probed together in this many runs of layers
 NOISE = 0.25  # of a matrix's root mean square
@@ -59,9 +60,9 @@ def _survey(
     """A tied embedding's two uses are listed apart, as if the model had an output matrix."""
     errors: dict[str, _Errors] = defaultdict(_Errors)
 
-    def as_table(values: np.ndarray, format: BlockFormat, data: np.ndarray) -> None:
-        errors[EMBEDDING].noise = float(np.square(values).sum()) + 1e-30
-        errors[EMBEDDING].types[format] = float(np.square(codec.dequantize(format, data) - values).sum())
+    def as_table(name: str, values: np.ndarray, format: BlockFormat, data: np.ndarray) -> None:
+        errors[name].noise = float(np.square(values).sum()) + 1e-30
+        errors[name].types[format] = float(np.square(codec.dequantize(format, data) - values).sum())
 
     def visit(pieces: list[Piece], x: np.ndarray) -> None:
         if not len(x) or not (pieces := [piece for piece in pieces if piece.name in choices]):
@@ -83,14 +84,14 @@ def _survey(
                     if format is Q8_0:
                         entry.noise += weight * float(np.square(values).mean(1).sum() * covariance.trace())
                     if piece.name == EMBEDDING:
-                        as_table(values, format, data)
+                        as_table(EMBEDDING, values, format, data)
 
     with report.progress("Measuring each type's error", 1) as advance:
         observe(named_program(file)[0], chunks, workers, visit, advance)
-    if EMBEDDING in choices and EMBEDDING not in errors:
-        values = _sample(file.tensors[EMBEDDING])
-        for format in choices[EMBEDDING]:
-            as_table(values, format, encode(EMBEDDING, Tensor.from_floats(values), format).read(0, len(values)))
+    for name in [name for name in TABLES if name in choices and name not in errors]:
+        values = _sample(file.tensors[name])
+        for format in choices[name]:
+            as_table(name, values, format, encode(name, Tensor.from_floats(values), format).read(0, len(values)))
     return errors
 
 

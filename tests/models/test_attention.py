@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from qcandle.base.errors import QcandleError
-from tests.support.tiny import logits, tiny_model
+from qcandle.calibration import attention, stream, workers
+from tests.support.tiny import TOKENS, logits, tiny_model
 
 
 def with_counts(file, heads, kv_heads):
@@ -24,3 +25,13 @@ def test_head_counts_for_each_layer(heads):
 def test_layers_with_attention_need_one_head_count(kv_heads):
     with pytest.raises(QcandleError, match="should have one head count"):
         logits(with_counts(tiny_model("qwen35", layers=4), 8, np.array(kv_heads)))
+
+
+def test_calibration_sees_through_a_scale_of_the_queries():
+    program, _ = stream.named_program(tiny_model("mistral3", layers=1))
+    qkv = next(op for op in program.ops if op.layer == 0 and op.matrices)
+    with workers.start(1) as pool:
+        values = stream.Stream(program, np.array([TOKENS]), pool)
+        for op in program.ops[: program.ops.index(qkv) + 1]:
+            values.run(op)
+        assert len(attention.measure(qkv, program, values, pool)) == 3

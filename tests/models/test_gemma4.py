@@ -9,9 +9,10 @@ import pytest
 
 from qcandle import models
 from qcandle.base.errors import QcandleError
-from qcandle.calibration import stream, workers
+from qcandle.calibration import budget, sensitivity, stream, workers
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.kernels.reference import stateless
+from qcandle.quant.formats import Q4_0, Q8_0
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Feed
 from qcandle.runtime.sequence import Sequence
@@ -45,6 +46,14 @@ def test_calibration_runs_the_layers_that_share_a_cache():
     with workers.start(1) as pool:
         stream.observe(program, np.array([tiny.TOKENS]), pool, lambda pieces, x: seen.append(x), lambda share: None)
     assert relative_error(stateless.project(seen[-1], program.ops[-1].projections[0], {}), tiny.logits(file)) < 5e-3
+
+
+def test_a_size_budget_knows_what_the_per_layer_table_costs():
+    file = tiny.tiny_model("gemma4", layers=1)
+    choices = {TABLE: budget.choices(file, ())[TABLE]}
+    with workers.start(1) as pool:
+        costs = sensitivity.measure(file, file, choices, np.array([tiny.TOKENS]), 0, pool)[TABLE]
+    assert costs[Q4_0] > 50 * costs[Q8_0] > 0
 
 
 def test_each_kind_of_layer_needs_a_cache():
