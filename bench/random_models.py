@@ -12,7 +12,7 @@ from qcandle import models
 from qcandle.converter.plan import plan_types
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.model_file import ModelFile
-from qcandle.quant.formats import BF16, F32, MXFP4, Format, writable
+from qcandle.quant.formats import BF16, F16, F32, MXFP4, Format, writable
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
 
@@ -63,6 +63,13 @@ SHAPES = {
         | {"ssm.time_step_rank": 32, "ssm.inner_size": 4096, "expert_count": 256, "expert_used_count": 8}
         | {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512},
     ),
+    "rwkv7-1.5b": (
+        "rwkv7",
+        (65536, 24, 2048, 8192, 0, 0),
+        {"wkv.head_size": 64, "attention.layer_norm_epsilon": 1e-5, "attention.gate_lora_rank": 256}
+        | {"attention.decay_lora_rank": 96, "attention.iclr_lora_rank": 96}
+        | {"attention.value_residual_mix_lora_rank": 64},
+    ),
 }
 _POOL = 1021  # distinct rows of each type and length
 
@@ -97,6 +104,8 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
         tensors = {key: _tensor(BF16, shape, 0) for key, shape in shapes.items()}  # one matrix keeps this type
     if architecture == "gpt-oss":  # as published, and every mix keeps them so
         tensors |= {key: _tensor(MXFP4, shape, 0) for key, shape in shapes.items() if key.endswith("_exps.weight")}
+    if architecture == "rwkv7":  # most of the low-rank matrices keep this type
+        tensors |= {key: _tensor(F16, shape, 0) for key, shape in shapes.items() if len(shape) == 2}
     if name == "thin":
         plan = dict.fromkeys(shapes, writable(mix))
     else:
