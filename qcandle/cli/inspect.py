@@ -16,7 +16,7 @@ from qcandle.converter.checkpoint import from_bare_gguf, from_checkpoint
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
-from qcandle.program.state import StateLayout
+from qcandle.program.state import RECURRENT, StateLayout
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
@@ -90,8 +90,10 @@ def _overview(file: ModelFile) -> Facts:
 def _memory(file: ModelFile) -> Facts:
     """Weights count as they are held once loaded, which for the widened types is more than in the file."""
     program, context = models.build(file, program=models.main_program(file))
-    cache = StateLayout(program.states).sequence_bytes(context)
-    return {"weights": sum(t.running_bytes for t in file.tensors.values()), "kv_cache": cache, "context": context}
+    weights, layout = sum(t.running_bytes for t in file.tensors.values()), StateLayout(program.states)
+    recurrent = {"recurrent_state": layout.block_bytes[RECURRENT]} if RECURRENT in layout.block_bytes else {}
+    cache = layout.sequence_bytes(context) - sum(recurrent.values())
+    return {"weights": weights, "kv_cache": cache, "context": context} | recurrent
 
 
 def _brief(value: Any) -> str:
@@ -111,8 +113,12 @@ def _show_overview(facts: Facts) -> str:
     summary = [("file", facts["file"]), ("total", f"{len(facts['tensors'])} tensors, {totals(facts)}")]
     summary += [(name, f"{of['tensors']} tensors, {totals(of)}") for name, of in facts["types"].items()]
     if memory := facts["memory"]:
-        cache = f"{size(memory['kv_cache'])} for a full KV cache of {memory['context']:,} tokens"
-        summary.append(("memory", f"{size(memory['weights'])} for the weights, and up to {cache}"))
+        parts = [f"{size(memory['weights'])} for the weights"]
+        if "recurrent_state" in memory:
+            parts.append(f"{size(memory['recurrent_state'])} for a sequence's recurrent state")
+        if memory["kv_cache"]:
+            parts.append(f"up to {size(memory['kv_cache'])} for a full KV cache of {memory['context']:,} tokens")
+        summary.append(("memory", ", and ".join(parts)))
     else:
         summary.append(("cannot run", facts["problem"]))
     metadata = [(key, _brief(value)) for key, value in facts["metadata"].items()]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qcandle.base.errors import QcandleError
 from qcandle.models import transforms
 from qcandle.models.config_reader import MOST, ConfigReader
 from qcandle.models.weights import take
@@ -73,6 +74,11 @@ class Checkpoint:
         self._layers = min(1 + max((int(number[1]) for number in numbers if number), default=0), MOST)
         for name in list(tensors):
             self._reshape(name)
+        if (decay := tensors.get("blocks.0.att.decay.weight")) and decay.columns < self._width:
+            raise QcandleError(
+                f"{config.source} has a decay for each head, as RWKV 5.0 and 5.1 do, which is not supported. "
+                "Use a model of version 5.2 or later."
+            )
         for layer in range(self._layers):
             self._stack(f"blocks.{layer}.att.", shifts)
 

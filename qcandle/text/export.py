@@ -17,7 +17,7 @@ from qcandle.text.alphabet import SPACE
 from qcandle.text.conventions import END_NAMES
 from qcandle.text.keys import GGML, OURS
 from qcandle.text.rwkv import escape
-from qcandle.text.rwkv_vocab import read_rwkv_vocab
+from qcandle.text.rwkv_vocab import read_rwkv_list, read_rwkv_vocab
 from qcandle.text.source import Source, Token, token_text
 from qcandle.text.template_files import KEY, built_in, checkpoint_templates
 from qcandle.text.tokenizer_json import read_spec, spec_of_parts, spec_of_word_list, with_bert_options
@@ -117,7 +117,8 @@ def _read(file: Path, config: dict) -> Source:
         if file.name.startswith("rwkv_vocab"):
             return read_rwkv_vocab(read_text(file))
         if file.name == "vocab.txt":
-            return read_spec(spec_of_word_list(read_text(file), config, file), file)
+            text = read_text(file)
+            return read_rwkv_list(text) or read_spec(spec_of_word_list(text, config, file), file)
         data = file.read_bytes()
         if data.startswith(b"version https://git-lfs"):
             raise QcandleError(f"{file} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")

@@ -1,4 +1,4 @@
-"""Random RWKV 5 to 7 models, their logits from the `rwkv` package, and their tensors under each publisher's names."""
+"""Random RWKV models, their logits from the `rwkv` package, and their tensors under each publisher's names."""
 
 import contextlib
 import functools
@@ -41,26 +41,25 @@ def weights(version):
         matrix(f"{name}.weight", 256, WIDTH)
     for name in ("blocks.0.ln0", "ln_out"):
         norm(name)
-    shift, letters = {5: ("time_mix_", "kvrg"), 6: ("time_maa_", "xwkvrg"), 7: ("x_", "rwkvag")}[version]
+    shift = {6: "time_maa_", 7: "x_"}.get(version, "time_mix_")
+    shifts = [f"att.{shift}{each}" for each in {4: "kvr", 5: "kvrg", 6: "xwkvrg", 7: "rwkvag"}[version]]
+    shifts += [f"ffn.{shift}{each}" for each in ("k" if version == 7 else "kr")]
+    squares = ["att.receptance", "att.key", "att.value", "att.output"]
+    squares += ["att.gate"] * (version in (5, 6)) + ["ffn.receptance"] * (version < 7)
     for block in (f"blocks.{layer}." for layer in range(LAYERS)):
         att, ffn = block + "att.", block + "ffn."
-        for name in ("ln1", "ln2", "att.ln_x"):
+        for name in ["ln1", "ln2"] + ["att.ln_x"] * (version > 4):
             norm(block + name)
-        for name in [att + shift + each for each in letters] + [
-            ffn + shift + each for each in "kr"[: 1 + (version < 7)]
-        ]:
-            uniform(name, row)
-        for name in (
-            "att.receptance",
-            "att.key",
-            "att.value",
-            "att.output",
-            *("att.gate", "ffn.receptance") * (version < 7),
-        ):
+        for name in shifts:
+            uniform(block + name, row)
+        for name in squares:
             matrix(f"{block}{name}.weight", WIDTH, WIDTH)
         matrix(ffn + "key.weight", INNER, WIDTH)
         matrix(ffn + "value.weight", WIDTH, INNER)
-        if version < 7:
+        if version == 4:
+            uniform(att + "time_decay", WIDTH, -4, 0)
+            uniform(att + "time_first", WIDTH, -1, 1)
+        if version in (5, 6):
             uniform(att + "time_decay", heads if version == 5 else row, -4, 0)
             uniform(att + "time_faaaa", heads, -1, 1)
         if version == 6:

@@ -32,6 +32,14 @@ def test_the_longest_token_wins(folder):
         assert tokenizer.decode([*tokenizer.encode(text), 399]) == text
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_list_that_version_5_has_for_transformers(folder, newline):
+    literals = (f"{token if isinstance(token, bytes) else token.encode()!r}\n" for token in ("<s>", *TOKENS))
+    (folder / "vocab.txt").write_text("".join(literals), newline=newline)
+    listed, numbered = (export_tokenizer(folder / name) for name in ("vocab.txt", FILE))
+    assert all(listed[key] == numbered[key] for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.model"))
+
+
 def test_llama_cpp_gives_the_same_ids_from_our_file(folder):
     metadata = export_tokenizer(folder)
     tokenizer = Tokenizer(metadata)
