@@ -87,7 +87,8 @@ def read_config(folder: Path) -> tuple[type[Architecture], ConfigReader]:
         if kind in architecture.model_types:
             if "text_config" in config:
                 config = config.section("text_config")
-            return architecture, config.with_defaults({"model_type": kind, **architecture.model_types[kind]})
+            config = config.with_defaults({"model_type": kind, **architecture.model_types[kind]})
+            return architecture.for_config(config), config
     supported = ", ".join(name for architecture in ARCHITECTURES.values() for name in architecture.model_types)
     raise QcandleError(
         f"{path} has the model type {kind[:80]!r}, which is not supported. Use a model of one of these: {supported}."
@@ -118,6 +119,8 @@ def converted(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], so
     if row.is_array:
         tensor = transforms.as_float32(tensor)
     tensor = row.transform(tensor) if row.transform else tensor
+    if row.is_array and tensor.columns != row.shape[-1]:
+        return Tensor.from_floats(tensor.dequantize().reshape(row.shape))
     return replace(tensor, shape=row.shape)  # less any axes of length one
 
 

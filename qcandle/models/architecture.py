@@ -70,6 +70,11 @@ class Architecture:
         self.eps = settings.number(eps_key, low=0, high=1)
 
     @classmethod
+    def for_config(cls, config: ConfigReader) -> "type[Architecture]":
+        """Where GGUF has several architectures for one model type, the one that this config belongs to."""
+        return cls
+
+    @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:
         """GGUF settings, without the architecture's prefix."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ import numpy as np
 from qcandle.models import transforms
 from qcandle.models.architecture import Architecture, Weight, Weights
 from qcandle.models.config_reader import MOST, ConfigReader
+from qcandle.models.selective_scan import Sizes
 from qcandle.program.functions import exp, sigmoid, silu, softplus
 from qcandle.program.graph import Graph
 from qcandle.program.node import Node
@@ -26,27 +27,14 @@ def from_config(config: ConfigReader) -> dict[str, Any]:
     }
 
 
-class DeltaNet:
+class DeltaNet(Sizes):
     """A checkpoint groups the value heads by their key head. If GGUF's are `tiled`, head `h` has `h % key_heads`."""
 
     tiled = True
 
     def __init__(self, model: Architecture) -> None:
-        settings, self._width, self._eps = model.settings, model.width, model.eps
-        self.taps = settings.integer("ssm.conv_kernel", low=2, high=32)
-        self.heads, self.key_heads = (
-            settings.integer(f"ssm.{key}", high=MOST) for key in ("time_step_rank", "group_count")
-        )
-        self.key_size, self.value_width = (
-            settings.integer("ssm.state_size", high=MOST),
-            settings.integer("ssm.inner_size"),
-        )
-        self.key_width, self.value_size = self.key_heads * self.key_size, self.value_width // self.heads
-        if self.heads % self.key_heads or self.value_width % self.heads:
-            raise settings.error(
-                f"{self.heads} recurrent heads cannot share {self.key_heads} key heads and {self.value_width} values"
-            )
-        self.channels, grouped = 2 * self.key_width + self.value_width, np.arange(self.heads)
+        super().__init__(model)
+        grouped = np.arange(self.heads)
         self._order = grouped.reshape(self.key_heads, -1).T.ravel() if self.tiled else grouped
         self._by_channel = transforms.reorder(self._order, self.value_size, first=2 * self.key_width)
 

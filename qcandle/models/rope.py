@@ -158,6 +158,11 @@ class Rotary:
         return np.clip((np.arange(self.size // 2) - first) / max(last - first, 1e-3), 0, 1)
 
 
+def switched_off(settings: ConfigReader) -> ConfigReader:
+    """For attention with no RoPE, whose queries and keys llama.cpp's converter interleaves all the same."""
+    return replace(settings, values={**settings.values, "attention.rope_pattern": 1, "rope.dimension_count": None})
+
+
 def weights(rotary: Rotary | None) -> list[Weight]:
     """The rows for `TENSORS`. They come from a checkpoint's config, and not from its tensors."""
     names = [name.removesuffix(".weight") for name in TENSORS]

@@ -72,6 +72,7 @@ def test_each_missing_or_misshapen_tensor_is_named(architecture):
 def test_each_missing_setting_is_named(architecture):
     file = tiny_model(architecture)
     size = "feed_forward_length" if architecture.startswith("rwkv") else "attention.head_count"
+    size = "ssm.time_step_rank" if architecture == "mamba2" else size
     for key in ("block_count", "context_length", "embedding_length", size):
         with pytest.raises(QcandleError, match=f"{architecture}.{key} is missing"):
             models.build(edited(file, {key: None}))
@@ -112,6 +113,7 @@ rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate rope.scaling.yarn_attn_fa
 nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.state_size ssm.group_count
 attention.shared_kv_layers attention.key_length_swa rope.dimension_count_swa attention.k_eq_v
 embedding_length_per_layer_input attention.temperature_scale ssm.time_step_rank ssm.inner_size
+embedding_scale residual_scale logit_scale rope.scaling.finetuned moe_latent_size
 shortconv.l_cache leading_dense_block_count expert_gating_func expert_weights_scale
 expert_group_count expert_group_used_count expert_shared_count expert_shared_feed_forward_length"""
 _NUMBERS = [0, 1, 3, -1, 0.5, 1e-40, 1e38, math.nan, math.inf, np.uint32(2**32 - 1), np.uint64(2**63), 2**31 - 1]

@@ -25,12 +25,27 @@ TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
 
 
+def _cycled(*values):
+    return lambda layers: np.resize(np.int32(values), layers)
+
+
 _DELTA_NET = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
 _DELTA_NET |= {"ssm.inner_size": 128, "full_attention_interval": 2}
 _ROUTED = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
 _SHARED = _ROUTED | {"expert_shared_feed_forward_length": 96}
 _LFM2 = {"shortconv.l_cache": 3, "attention.head_count_kv": lambda layers: np.arange(layers, 0, -1, np.int32) % 2 * 2}
+_SCAN = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 8}
+_SCAN |= {"ssm.inner_size": 256}
+_GRANITE = {"embedding_scale": 6.0, "residual_scale": 0.4, "logit_scale": 3.0}
+_NEMOTRON = _SCAN | {"attention.head_count_kv": _cycled(2, 0, 0), "attention.layer_norm_epsilon": 1e-5}
+
 _OWN_SETTINGS = {
+    "mamba2": _SCAN,
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | {"expert_count": 4, "expert_used_count": 2},
+    "granitehybrid": _GRANITE | _SCAN | {"attention.head_count_kv": _cycled(2, 0), "rope.scaling.finetuned": False},
+    "nemotron_h": _NEMOTRON | {"feed_forward_length": _cycled(0, 0, 256)},
+    "nemotron_h_moe": _NEMOTRON | _SHARED | {"feed_forward_length": _cycled(0, 64, 0)},
     "gpt-oss": {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
     | {"attention.sliding_window": 24},
     "deepseek2": {"attention.q_lora_rank": 64, "attention.kv_lora_rank": 64, "rope.dimension_count": 16}
@@ -114,9 +129,12 @@ def tiny_model(
     random, tensors = np.random.default_rng(seed), {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
         weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
+        if name.endswith("ssm_norm.weight") and len(shape) > 1:
+            weights = weights + 1
         if name.endswith("ssm_a"):
             weights = -np.exp(weights - 2)
-        if len(shape) == 1 or re.search(r"gate_inp|conv1d|shortconv.conv|token_types|time_mix_(first|lerp|.*\d)", name):
+        arrays = r"gate_inp|conv1d|shortconv.conv|token_types|time_mix_(first|lerp|.*\d)|ssm_(a$|d$|norm)"
+        if len(shape) == 1 or re.search(arrays, name):
             tensors[name] = Tensor.from_floats(weights)
         else:
             tensors[name] = _stored(weights, format(name, shape) if callable(format) else format)
