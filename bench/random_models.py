@@ -70,6 +70,14 @@ SHAPES = {
         | {"attention.decay_lora_rank": 96, "attention.iclr_lora_rank": 96}
         | {"attention.value_residual_mix_lora_rank": 64},
     ),
+    "granite-4.0-h-1b": (
+        "granitehybrid",
+        (100352, 40, 1536, 4096, 12, 4),
+        {"attention.head_count_kv": np.int32([4 * (layer % 10 == 5) for layer in range(40)])}
+        | {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 1, "ssm.time_step_rank": 48}
+        | {"ssm.inner_size": 3072, "rope.scaling.finetuned": False, "attention.scale": 1 / 128}
+        | {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 6.0},
+    ),
 }
 _POOL = 1021  # distinct rows of each type and length
 
@@ -95,7 +103,9 @@ def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None) -> M
     values["block_count"] = layers or values["block_count"]
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     metadata |= {f"{architecture}.{key}": value for key, value in values.items()}
-    shapes = models.tensor_shapes(metadata, tied=architecture in ("gemma4", "qwen35"))
+    shapes = models.tensor_shapes(metadata, tied=architecture in ("gemma4", "qwen35", "granitehybrid"))
+    if architecture == "granitehybrid":  # optional in the table, but llama.cpp cannot run without
+        shapes |= {key.replace("weight", "bias"): shape[:1] for key, shape in shapes.items() if "conv1d" in key}
     tensors = {key: _tensor(F32, shape, 0) for key, shape in shapes.items()}
     if architecture == "gemma4":  # it has vectors that are optional
         shapes |= {"rope_freqs.weight": (256,)} | {

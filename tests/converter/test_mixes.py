@@ -28,6 +28,16 @@ MODELS = {
     "qwen35moe": {"architecture": "qwen35moe", "settings": {"rope.dimension_sections": np.ones(4, np.int32)}},
     "qwen3next": {"architecture": "qwen3next", "settings": {"expert_feed_forward_length": 256}},
     "lfm2moe": {"architecture": "lfm2moe", "settings": {"attention.head_count_kv": _EVERY_THIRD}},
+    "granitehybrid": {
+        "architecture": "granitehybrid",
+        "settings": {"attention.head_count_kv": _EVERY_THIRD, "expert_count": 4, "expert_used_count": 2}
+        | {"expert_shared_feed_forward_length": 256},
+    },
+    "nemotron_h": {
+        "architecture": "nemotron_h",
+        "settings": {"attention.head_count_kv": _EVERY_THIRD, "feed_forward_length": np.roll(_EVERY_THIRD, -1) * 128},
+    },
+    "mamba2": {"architecture": "mamba2", "layers": 2},
     "phi3": {"architecture": "phi3"},
     "falcon": {"architecture": "falcon", "layers": 32},
     "gpt2": {"architecture": "gpt2"},

@@ -62,7 +62,7 @@ _SCALES = {key: setting(key) for key in ("embedding_scale", "attention.scale", "
 _ROUTING = {"routing": setting("expert_used_count", 4), "expert order": changed("gate_inp", np.flipud)}
 _SHARED = {"shared expert": changed("down_shexp", np.zeros_like)}
 
-_MAMBA2 = {"num_heads": 8, "head_dim": 32, "n_groups": 4, "state_size": 16, "chunk_size": 32}
+_MAMBA2 = {"intermediate_size": 256, "num_heads": 8, "head_dim": 32, "n_groups": 4, "state_size": 16, "chunk_size": 32}
 _NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32}
 _NEMOTRON |= {"head_dim": 32, "num_hidden_layers": 5, "hybrid_override_pattern": "M-M*-"}
 _NEMOTRON_MOE = _NEMOTRON | {"hybrid_override_pattern": "MEM*E", "n_routed_experts": 6, "routed_scaling_factor": 2.5}
