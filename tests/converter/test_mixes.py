@@ -55,7 +55,9 @@ def skeleton(layers=18, width=256, hidden=256, tied=False, settings=None, **size
         metadata[f"{metadata['general.architecture']}.{key}"] = value
     tensors = {}
     for name, shape in models.tensor_shapes(metadata, tied).items():
-        precise = re.search(r"gate_inp|position|bias|conv(1d)?\.weight|time_mix_(first|lerp|.*\d)", name)
+        precise = re.search(
+            r"gate_inp|position|bias|conv(1d)?\.weight|time_mix_(first|lerp|.*\d)|ssm_([ad]$|norm)", name
+        )
         format = F32 if len(shape) == 1 or precise else F16
         tensors[name] = Tensor.from_bytes(format, shape, np.zeros(np.prod(shape) * format.size, np.uint8))
     return ModelFile("skeleton", metadata, tensors)

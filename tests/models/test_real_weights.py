@@ -1,4 +1,4 @@
-"""SmolLM2-135M and GPT-2 from the Hub, against transformers in float32. `pytest -s` prints the divergences."""
+"""Small models from the Hub, against transformers in float32. `pytest -s` prints the divergences."""
 
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.oracles import SMOL, llama_cpp_logits, llama_cpp_module, mean_divergence
 
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def prose(repository):
@@ -28,7 +29,7 @@ def in_float32(repository):
     return transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("repository", "quant"), [(SMOL, "BF16"), (GPT2, "F16")])
+@pytest.mark.parametrize(("repository", "quant"), [(SMOL, "BF16"), (GPT2, "F16"), (GRANITE, "BF16")])
 def test_divergence_from_transformers(tmp_path, repository, quant):
     file = read_gguf(qcandle.convert(repository, tmp_path / "model.gguf", quant=quant))
     tokens = prose(repository)

@@ -22,6 +22,8 @@ def main(source, *paths):
     import conversion
     import convert_hf_to_gguf
 
+    # transformers 5 fills in the settings of experts, which makes the converter take a dense Nemotron-H for a MoE.
+    conversion.ModelBase.register_hparams_loader(lambda _: config["model_type"] == "nemotron_h")(lambda _: dict(config))
     for folder, output in zip(paths[::2], paths[1::2], strict=True):
         config = json.loads(Path(folder, "config.json").read_text())
         model = conversion.get_model_class(config["architectures"][0])

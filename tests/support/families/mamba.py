@@ -4,6 +4,7 @@ A `published` one has the spellings of the Hub's configs, which llama.cpp's conv
 """
 
 import json
+import re
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def _as_on_the_hub(config):
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         if "E" not in pattern:
             config["attention_head_dim"] = config.pop("head_dim")
-            config = {key: value for key, value in config.items() if not ("expert" in key or "moe" in key)}
+            config = {key: value for key, value in config.items() if not re.search("expert|moe|_group$", key)}
     return config
 
 
