@@ -28,7 +28,7 @@ def test_the_model_computes_what_it_did(architecture):
     tensors = rescaled(file)
     assert oracles.relative_error(tiny.logits(changed(file, tensors)), tiny.logits(file)) < 2e-3
     assert not {"token_embd.weight", "output_norm.weight", "output.weight"} & tensors.keys()
-    if not architecture.startswith(("falcon", "rwkv")):  # whose norms feed several ops
+    if not architecture.startswith(("falcon", "rwkv", "nemotron_h_moe")):  # whose norms feed several ops
         name = "blk.1.attn_norm.weight"
         assert oracles.relative_error(tensors[name].dequantize(), file.tensors[name].dequantize()) > 0.03
 
