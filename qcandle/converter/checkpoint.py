@@ -89,7 +89,7 @@ def read_config(folder: Path) -> tuple[type[Architecture], ConfigReader]:
                 config = config.section("text_config")
             config = config.with_defaults({"model_type": kind, **architecture.model_types[kind]})
             return architecture.for_config(config), config
-    supported = ", ".join(name for architecture in ARCHITECTURES.values() for name in architecture.model_types)
+    supported = ", ".join(dict.fromkeys(name for family in ARCHITECTURES.values() for name in family.model_types))
     raise QcandleError(
         f"{path} has the model type {kind[:80]!r}, which is not supported. Use a model of one of these: {supported}."
     )

@@ -3,7 +3,7 @@
 from itertools import compress
 from typing import Literal, NamedTuple
 
-from qcandle.models import transforms
+from qcandle.models import position_bias, transforms
 from qcandle.models.architecture import Architecture, Bias, Weight, Weights
 from qcandle.models.config_reader import MOST
 from qcandle.models.rope import Rotary
@@ -68,8 +68,9 @@ class Attention:
         settings.choice("attention.causal", [causal])
         self.q_width, self.kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         self.scale, self.cap = settings.positive("attention.scale") or None, settings.positive("attn_logit_softcapping")
-        window = settings.integer("attention.sliding_window", 0, low=0, high=2**64) if causal else 0
+        window = settings.integer("attention.sliding_window", 0, low=0, high=2**64 if causal else 16 * MOST)
         self.windows = [window if window and slides else None for slides in sliding]
+        self._scratch = KVCache(self.kv_heads, self.head_size, self.head_size)
         self.rotary = pairing and Rotary(model, self.head_size, pairing == "interleaved", suffix)
 
     def weights(self, bias: Bias = "optional") -> list[Weight]:
@@ -109,11 +110,19 @@ class Attention:
         return g.linear(mixed * sigmoid(*gate) if gate else mixed, block.attn_output)
 
     def cache(self, block: Weights) -> KVCache:
+        """A bidirectional layer reads a whole text in one step and keeps nothing, so the next reuses its memory."""
+        if not self._causal:
+            return self._scratch
         window = self.windows[block.layer]
         window = window if window and window < block.model.context else None
         return KVCache(self.kv_heads, self.head_size, self.head_size, window)
 
     def attend(self, g: Graph, block: Weights, q: Node, k: Node | None, v: Node | None, cache: KVCache) -> Node:
-        rope = self.rotary.for_layer(block, local=bool(self.windows[block.layer])) if self.rotary else None
+        bias = position_bias.bucketed(block.model.attn_rel_b) if hasattr(block.model, "attn_rel_b") else None
+        if (window := self.windows[block.layer]) and not self._causal:
+            bias = position_bias.symmetric_window(self.heads, window // 2)
+        rope = self.rotary.for_layer(block, local=bool(window)) if self.rotary else None
         sinks = getattr(block, "attn_sinks_weight", None)
-        return g.attention(q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks)
+        return g.attention(
+            q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks, bias=bias
+        )

@@ -8,7 +8,7 @@ from qcandle.program.node import Node
 
 
 class Decoder(Architecture):
-    programs = ("decoder", "encoder")
+    programs: ClassVar[tuple[str, ...]] = ("decoder", "encoder")
     embedding_source: ClassVar[str] = "embed_tokens"
 
     def weights(self) -> list[Weight]:

@@ -107,6 +107,11 @@ class Gemma3(Gemma2):
     layers_of_27b = 62
 
     @classmethod
+    def for_config(cls, config: ConfigReader) -> type["Gemma3"]:
+        embeds = config.text("model_type") == "gemma3_text" and config.flag("use_bidirectional_attention", False)
+        return GemmaEmbedding if embeds else cls
+
+    @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:
         sliding = periodic(config.integer("sliding_window_pattern", 6), configs.layer_count(config))
         local = config.section("rope_parameters").section("sliding_attention")
@@ -116,3 +121,17 @@ class Gemma3(Gemma2):
 
     def layer_weights(self, layer: int) -> list[Weight]:
         return [*super().layer_weights(layer), *self.attention.head_norms(plus_one)]
+
+
+class GemmaEmbedding(Gemma3):
+    """EmbeddingGemma is bidirectional. Its window lies half before a token and half after."""
+
+    name = "gemma-embedding"
+    programs = ("encoder",)
+    model_types = {"gemma3_text": _GEMMA3_CONFIG}
+    causal, layers_of_27b = False, 0
+
+    @classmethod
+    def from_config(cls, config: ConfigReader) -> dict[str, Any]:
+        as_causal = ConfigReader(config.source, {**config.values, "use_bidirectional_attention": False})
+        return super().from_config(as_causal) | {"attention.causal": False}

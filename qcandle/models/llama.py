@@ -25,12 +25,13 @@ class Llama(Decoder):
         "mixtral": _MISTRAL | _MIXTRAL,
     }
     pairing: ClassVar[Pairing] = "interleaved"
+    causal: ClassVar[bool] = True
     norm_transform: ClassVar[Transform | None] = None
     shared_expert: ClassVar[Shared] = None
 
     def __init__(self, settings: ConfigReader) -> None:
         super().__init__(settings)
-        self.attention = Attention(self, self.pairing)
+        self.attention = Attention(self, self.pairing, causal=self.causal)
         self.feed_forward = dense_or_experts(self, shared=self.shared_expert)
 
     @classmethod

@@ -115,9 +115,11 @@ class Graph:
         cap: float = 0.0,
         causal: bool = True,
         sinks: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
     ) -> Node:
         """The first op on a cache gives k and, unless it is latent, v. `scale` defaults to key size ** -0.5."""
         filled, heads = any(cache in op.states for op in self._ops), q.width // cache.key_size
+        filled &= causal or k is None  # a bidirectional op may fill a cache anew
         assert (k is None) == filled and (v is None) == (filled or cache.latent) and (causal or not cache.window)
         if cache.latent:
             check_equal("a latent cache", 1, cache.heads, cache.value_size <= cache.key_size)
@@ -127,13 +129,15 @@ class Graph:
             check_equal("the values", v.width, cache.heads * cache.value_size)
         check_equal("the attention heads", 0, q.width % (cache.heads * cache.key_size))
         check_equal("the attention sinks", heads, heads if sinks is None else len(sinks))
+        if bias is not None:
+            check_equal("the heads of a position bias", heads, len(bias))
+            check_equal("the sides of a position bias", 1, bias.shape[1] % 2)
         rotated = 2 * len(rope.frequencies) if rope else 0
         check_equal("the rotary dimensions", cache.key_size, max(cache.key_size, rotated))
         inputs = (q.value, k and k.value, v and v.value)
         scale = cache.key_size**-0.5 if scale is None else scale
-        return self.record(ops.Attention, [heads * cache.value_size], *inputs, cache, scale, rope, cap, causal, sinks)[
-            0
-        ]
+        settings = (cache, scale, rope, cap, causal, sinks, bias)
+        return self.record(ops.Attention, [heads * cache.value_size], *inputs, *settings)[0]
 
     def convolution(self, x: Node, weight: np.ndarray) -> Node:
         """Causal and depthwise. `weight` is [channels, taps]."""

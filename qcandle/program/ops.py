@@ -214,6 +214,8 @@ class Attention(Op):
     cap: float = 0.0  # of the scaled scores: cap * tanh(score / cap)
     causal: bool = True  # otherwise a token sees its whole sequence, which must come in one step
     sinks: np.ndarray | None = None  # a score for each query head, which joins the softmax and has no value
+    # [query heads, 2 * reach + 1], added to the scores by the key's position less the query's. Its ends go on for ever.
+    bias: np.ndarray | None = None
 
     @property
     def needs_every_row(self) -> bool:  # type: ignore[override]

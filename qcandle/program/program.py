@@ -87,7 +87,10 @@ class Program:
     def split_points(self) -> list[int]:
         """The layers, but the first, before which it can be split: those that share no state with earlier ones."""
         first: dict[State, int] = {}
-        spans = [(first.setdefault(state, op.layer), op.layer) for op in self.ops for state in op.states]
+        spans = []
+        for op in self.ops:
+            first |= {op.cache: op.layer} if isinstance(op, Attention) and op.k else {}  # it is filled anew
+            spans += [(first.setdefault(state, op.layer), op.layer) for state in op.states]
         return [layer for layer in range(1, self.layers) if not any(start < layer <= stop for start, stop in spans)]
 
     def split(self, layers: int) -> tuple["Program", "Program"]:

@@ -65,7 +65,7 @@ def export_tokenizer(path: str | os.PathLike[str], rows: int | None = None) -> M
     spelled = [_gguf_spelling(token, source, algorithm) for token in tokens]
     metadata[GGML + "tokens"] = _distinct(spelled)
     metadata[GGML + "token_type"] = np.array(list(map(_gguf_type, tokens)), np.int32)
-    if sentencepiece:
+    if sentencepiece or algorithm == Algorithm.UNIGRAM:
         metadata[GGML + "scores"] = np.array([token.score for token in tokens], np.float32)
     marked = {
         "lstrip": [token.lstrip for token in tokens],
@@ -202,6 +202,8 @@ def _role_keys(source: Source, tokens: list[Token], file: Path, config: dict) ->
     for role in ("bos", "eos"):
         added = source.adds.get(role) or str(configured.get(role)).lower() in ("true", "1")
         keys[f"{GGML}add_{role}_token"] = bool(found[role] and added)
+    if keys[GGML + "add_bos_token"] and keys[GGML + "add_eos_token"] and "sep" in source.adds:  # for a pair of texts
+        keys |= {GGML + "add_sep_token": source.adds["sep"], GGML + "seperator_token_id": np.uint32(found["eos"][0])}
     if suppressed := [id for id in _ids(configs[0], "suppress_tokens") if 0 <= id < len(tokens)]:
         keys[GGML + "suppress_tokens"] = np.array(suppressed, np.int32)
     if found["eos"]:

@@ -27,7 +27,9 @@ class Source:
     tokens: dict[int, Token]
     metadata: Metadata  # the keys that say how text is split and merged
     roles: dict[str, int] = field(default_factory=dict)  # the ids of "bos", "eos", "unknown" and "padding"
-    adds: dict[str, bool] = field(default_factory=dict)  # whether "bos" and "eos" are added to a text
+    adds: dict[str, bool] = field(
+        default_factory=dict
+    )  # whether "bos" and "eos" are added to a text, and "sep" between two
     continues_word: str = ""  # the mark of a WordPiece token that does not start a word
 
     def add(self, id: int, entry: dict) -> None:

@@ -14,6 +14,7 @@ from qcandle.text.charsmap import Charsmap
 from qcandle.text.decoder import Decoder, token_bytes
 from qcandle.text.library import EmbeddedTokenizer
 from qcandle.text.rwkv import LongestMatch
+from qcandle.text.unigram import Unigram
 from qcandle.text.vocabulary import Algorithm, SpacePrefix, Vocabulary
 from qcandle.text.wordpiece import WordPiece
 
@@ -26,13 +27,15 @@ class _Encoder(Protocol):
 def _encoder(vocabulary: Vocabulary) -> _Encoder:
     if vocabulary.embedded:
         return EmbeddedTokenizer(vocabulary)
+    if vocabulary.algorithm == Algorithm.UNIGRAM:
+        return Unigram(vocabulary)
     if vocabulary.algorithm == Algorithm.RWKV:
         return LongestMatch(vocabulary)
     return WordPiece(vocabulary) if vocabulary.algorithm == Algorithm.WORDPIECE else Bpe(vocabulary)
 
 
 class Tokenizer:
-    """Byte-level BPE, SentencePiece BPE, WordPiece or RWKV World. Threads may share one."""
+    """Byte-level BPE, SentencePiece BPE, Unigram, WordPiece or RWKV World. Threads may share one."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._vocabulary = vocabulary = Vocabulary(metadata)

@@ -1,8 +1,11 @@
 """Reads a tokenizer.json, and recognizes by its structure which of GGUF's tokenizers it is."""
 
+import base64
 import json
 import re
 from pathlib import Path
+
+import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
@@ -28,6 +31,9 @@ def read_spec(spec: Spec, path: Path) -> Source:
     bpe = model["type"] == "BPE" and not model.get("end_of_word_suffix")
     if model["type"] == "WordPiece":
         describe = _wordpiece
+    elif model["type"] == "Unigram" and _is_sentencepiece_unigram(normalizers, steps):
+        describe, model = _unigram, model | {"pieces": model["vocab"]}
+        model["vocab"] = {text: id for id, (text, _) in enumerate(model["pieces"])}
     elif bpe and "ByteLevel" in types:
         describe = _byte_level
     elif bpe and ("Metaspace" in types or _ESCAPE in normalizers):
@@ -48,7 +54,8 @@ def read_spec(spec: Spec, path: Path) -> Source:
     all_merges = not bpe or _read_merges(source, model)
     named = describe(source, model, normalizers, steps)
     user_defined = [entry for entry in added if not entry.get("special") and not is_control(entry["content"])]
-    if not named or not all_merges or any(_has_options(entry, normalizers, bpe) for entry in user_defined):
+    options = describe is not _unigram and any(_has_options(entry, normalizers, bpe) for entry in user_defined)
+    if not named or not all_merges or options:
         compile_spec(spec)  # a file that the library refuses should fail now, not at the first prompt
         source.metadata[EMBEDDED] = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         log.warning(
@@ -63,6 +70,8 @@ def _model_type(model: Spec) -> str:
     """Early files leave it out."""
     if "merges" in model:
         return model.get("type") or "BPE"
+    if isinstance(model.get("vocab"), list):
+        return "Unigram"
     return model.get("type") or ("WordPiece" if "max_input_chars_per_word" in model else "not BPE")
 
 
@@ -133,6 +142,36 @@ def _sentencepiece(source: Source, model: Spec, normalizers: list[Step], steps: 
     return exact and bool(unknown) and not model.get("ignore_merges") and set(merges) >= set(derive_merges(scores))
 
 
+def _is_sentencepiece_unigram(normalizers: list[Step], steps: list[Step]) -> bool:
+    """Whether its steps are among those that converters use to imitate SentencePiece's handling of spaces."""
+    spaces = [step for step in normalizers if step["type"] != "Precompiled"]
+    return (
+        [step["type"] for step in steps] in (["Metaspace"], ["WhitespaceSplit", "Metaspace"])
+        and steps[-1]["replacement"] == SPACE
+        and all(step["type"] == "Strip" or step.get("pattern") == {"Regex": " {2,}"} for step in spaces)
+    )
+
+
+def _unigram(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:
+    """The keys of the SentencePiece model that it was made from."""
+    for id, token in source.tokens.items():
+        token.score = float(model["pieces"][id][1]) if id < len(model["pieces"]) else 0.0
+        if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token.text):
+            token.type = TokenType.BYTE
+    source.roles["unknown"] = model["unk_id"]
+    source.tokens[model["unk_id"]].type = TokenType.UNKNOWN
+    rules = [step["precompiled_charsmap"] for step in normalizers if step["type"] == "Precompiled"]
+    source.metadata |= {
+        GGML + "model": "t5",
+        GGML + "pre": "default",
+        GGML + "add_space_prefix": steps[-1].get("add_prefix_space", steps[-1].get("prepend_scheme") != "never"),
+        GGML + "remove_extra_whitespaces": len(steps) > 1 or len(normalizers) > len(rules),
+    }
+    if any(rules):
+        source.metadata[GGML + "precompiled_charsmap"] = np.frombuffer(base64.b64decode(rules[0]), np.uint8)
+    return True
+
+
 def _wordpiece(source: Source, model: Spec, normalizers: list[Step], steps: list[Step]) -> bool:
     """The same for WordPiece."""
     options = next((step for step in normalizers if step["type"] == "BertNormalizer"), None)
@@ -159,9 +198,15 @@ def _read_post_processor(source: Source, steps: list[Step]) -> None:
                 if "SpecialToken" in item:
                     source.roles[role] = step["special_tokens"][item["SpecialToken"]["id"]]["ids"][0]
                     source.adds[role] = True
+            source.adds["sep"] = ["SpecialToken" in item for item in step.get("pair", [])][1:5] == [
+                False,
+                True,
+                True,
+                False,
+            ]
         elif step["type"] in ("RobertaProcessing", "BertProcessing"):
             source.roles |= {"bos": step["cls"][1], "eos": step["sep"][1]}
-            source.adds |= {"bos": True, "eos": True}
+            source.adds |= {"bos": True, "eos": True, "sep": step["type"] == "RobertaProcessing"}
 
 
 def with_bert_options(spec: Spec, config: dict) -> Spec:

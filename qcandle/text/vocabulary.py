@@ -12,9 +12,7 @@ from qcandle.text import conventions, pretokenizers
 from qcandle.text.alphabet import SPACE, spell
 from qcandle.text.keys import EMBEDDED, GGML, OURS, KeyReader, damaged
 
-SUPPORTED = (
-    "qcandle supports byte-level BPE, SentencePiece BPE, WordPiece and RWKV World: use a model with one of those."
-)
+SUPPORTED = "qcandle supports byte-level BPE, SentencePiece BPE, Unigram, WordPiece and RWKV World: use one of those."
 
 
 class TokenType(IntEnum):
@@ -33,6 +31,7 @@ class Algorithm(StrEnum):
 
     BYTE_LEVEL = "gpt2"
     SENTENCEPIECE = "llama"  # BPE over characters, with SPACE for a space
+    UNIGRAM = "t5"
     WORDPIECE = "bert"
     RWKV = "rwkv"
 
@@ -52,6 +51,7 @@ PREPEND_SCHEMES = {"always": SpacePrefix.MISSING, "first": SpacePrefix.FIRST, "n
 # Where these tokens usually are, which files without the keys rely on.
 _USUAL_IDS = {
     Algorithm.SENTENCEPIECE: {"unknown": 0, "bos": 1, "eos": 2},
+    Algorithm.UNIGRAM: {"padding": 0, "eos": 1, "unknown": 2},
     Algorithm.WORDPIECE: {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
 }
 
@@ -136,7 +136,7 @@ class Vocabulary:
         bert = self.algorithm == Algorithm.WORDPIECE and not self._own_file
         gemma = (self._model == "gemma4" or self._pre_name in pretokenizers.GEMMA) and not self._own_file
         bos = bert or gemma or self._keys.flag(GGML + "add_bos_token", self.pre.add_bos or self.sentencepiece)
-        eos = bert or self._keys.flag(GGML + "add_eos_token", False)
+        eos = bert or self._keys.flag(GGML + "add_eos_token", self.algorithm == Algorithm.UNIGRAM)
         return bos and self.bos_id is not None, eos and self.eos_id is not None
 
     def _types(self) -> np.ndarray:
@@ -158,6 +158,8 @@ class Vocabulary:
     def _prefix(self) -> SpacePrefix:
         keys, scheme_key = self._keys, GGML + "metaspace.prepend_scheme"
         usual = scheme_key in keys or (self._model == "llama" and self._pre_name not in pretokenizers.GEMMA)
+        if self.algorithm == Algorithm.UNIGRAM and keys.flag(GGML + "add_space_prefix", False):
+            return SpacePrefix.MISSING if self.remove_extra_whitespaces else SpacePrefix.ALWAYS
         if not self.sentencepiece or not keys.flag(GGML + "add_space_prefix", usual):
             return SpacePrefix.NEVER
         for key, choices in ((OURS + "space_prefix", {p.value: p for p in SpacePrefix}), (scheme_key, PREPEND_SCHEMES)):

@@ -199,7 +199,7 @@ def test_no_matrix_is_held_whole(tmp_path, name):
             "short_factor should be a list of 8",
         ),
         ("falcon-7b", {"alibi": True}, "alibi is True"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
         ("qwen3-moe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
     ],
 )

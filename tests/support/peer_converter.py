@@ -28,7 +28,10 @@ def main(source, *paths):
         config = json.loads(Path(folder, "config.json").read_text())
         model = conversion.get_model_class(config["architectures"][0])
         getattr(model, "Ministral3Model", model).set_vocab = set_vocab  # Mistral 3's converter delegates to that class
-        tokenizer = {"model": {"vocab": TOKENS}, "added_tokens": []}  # Gemma 3's converter counts these
+        tokenizer = {
+            "model": {"vocab": TOKENS, "type": "WordPiece"},
+            "added_tokens": [],
+        }  # Gemma 3's converter counts these, and nomic-bert's reads the type
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
         options = ["--fuse-qkv"] if "fused" in Path(output).name else []
         if config["model_type"].startswith(("qwen3_5", "qwen3_next")):

@@ -127,6 +127,7 @@ ATTENTIONS = {
         "kv_heads": 2,
         "sinks": _vector(4, 0) * 3,
     },
+    "position bias": {"head_size": 32, "heads": 4, "kv_heads": 2, "bias": _vector(4 * 41, 0).reshape(4, 41) * 3},
     "wide values, shared": {"head_size": 16, "value_size": 64, "heads": 2, "kv_heads": 1, "pairs": 4, "shared": True},
     "latent": {"head_size": 80, "value_size": 64, "heads": 16, "kv_heads": 1, "pairs": 8, "latent": True},
     "ragged latent": {"head_size": 43, "value_size": 37, "heads": 3, "kv_heads": 1, "window": 99, "latent": True},

@@ -92,5 +92,10 @@ def with_settings(**changes):
     return lambda method, *args, **settings: method(*args, **settings | changes)
 
 
+def causal(attention, g, q, k, v, cache, **settings):
+    """For `op`. Causal layers cannot share a cache."""
+    return attention(g, q, k, v, replace(cache), **settings | {"causal": True})
+
+
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **settings}}

@@ -21,6 +21,8 @@ NATIVE = [device for device in BACKENDS if device != "numpy"]
 
 DECODERS = [name for name, family in models.ARCHITECTURES.items() if "decoder" in family.programs]
 
+_ENCODERS = ("bert", "xlm-roberta", "mpnet", "nomic_bert")  # model types
+
 TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
 
@@ -111,7 +113,7 @@ def tiny_model(
         "embedding_length": width,
         "feed_forward_length": hidden,
         "attention.head_count": heads,
-        "attention.head_count_kv": heads if architecture in ("gpt2", "bert") else kv_heads,
+        "attention.head_count_kv": heads if architecture in ("gpt2", "bert", "mpnet", "nomic-bert") else kv_heads,
         models.ARCHITECTURES[architecture].eps_key: 1e-5,
     }
     if head_size:
@@ -133,7 +135,7 @@ def tiny_model(
             weights = weights + 1
         if name.endswith("ssm_a"):
             weights = -np.exp(weights - 2)
-        arrays = r"gate_inp|conv1d|shortconv.conv|token_types|time_mix_(first|lerp|.*\d)|ssm_(a$|d$|norm)"
+        arrays = r"gate_inp|conv1d|shortconv.conv|token_types|attn_rel_b|time_mix_(first|lerp|.*\d)|ssm_(a$|d$|norm)"
         if len(shape) == 1 or re.search(arrays, name):
             tensors[name] = Tensor.from_floats(weights)
         else:
@@ -163,7 +165,7 @@ def tiny_transformer(model_type="llama", seed=0, **config):
 
     sizes = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
     sizes |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    if model_type not in ("falcon", "gpt2", "bert"):
+    if model_type not in ("falcon", "gpt2", *_ENCODERS):
         sizes |= {"intermediate_size": 192, "num_key_value_heads": 2}
     if model_type == "gemma3":
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -173,8 +175,9 @@ def tiny_transformer(model_type="llama", seed=0, **config):
         settings = transformers.AutoConfig.for_model(model_type, text_config=sizes | config, vision_config=vision)
     else:
         settings = transformers.AutoConfig.for_model(model_type, **sizes | config)
-    kinds = {"bert": "AutoModel"} | dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForImageTextToText")
+    kinds = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForImageTextToText")
     kind = kinds.get(model_type, "AutoModelForCausalLM")
+    kind = "AutoModel" if model_type in _ENCODERS or config.get("use_bidirectional_attention") else kind
     model = getattr(transformers, kind).from_config(settings, attn_implementation="eager").eval()
     random = np.random.default_rng(seed)
     for name, parameter in model.named_parameters():

@@ -120,7 +120,7 @@ def test_turn_markers_that_a_file_calls_text_still_end_a_turn(byte_level):
     [
         ({"model": "none"}, "no tokenizer. Pass --tokenizer"),
         ({"tokens": []}, "no tokenizer. Pass --tokenizer"),
-        ({"model": "t5"}, "'t5' is not supported"),
+        ({"model": "plamo2"}, "'plamo2' is not supported"),
         ({"tokens": np.arange(5)}, "not a list of strings"),
         ({"token_type": np.ones(3, np.int32)}, "has 3 entries"),
         ({"eos_token_id": "2"}, "wrong type"),

@@ -27,6 +27,7 @@ from qcandle.program.state import PAGE
 
 SEGMENT = 256
 TILE = 6  # query rows that share each loaded key and value
+BIAS_MARGIN = 16  # copies of each end of a row of position biases, so that a vector may lie wholly beyond it
 _EMPTY = -1e30  # the peak of no scores
 
 
@@ -132,8 +133,10 @@ class Tile:
             for (row, column), total in totals.items():
                 k.store(self._score(row, position) + 4 * column, total.value)
 
-    def weigh(self, row: Value, position: Value, window: Value, cap: Value | None) -> None:
-        """Turns the scores of a query that sees up to `position` into weights."""
+    def weigh(
+        self, row: Value, position: Value, window: Value, cap: Value | None, bias: Callable[[Value], Value] | None
+    ) -> None:
+        """Turns the scores of a query that sees up to `position` into weights. `bias` gives a vector from a key on."""
         k, start = self.k, self.low // self.k.lanes * self.k.lanes
         peaks, total = k.variable(k.zeros() + _EMPTY), k.variable(k.zeros())
         begin = self._score(row, start)
@@ -141,6 +144,7 @@ class Tile:
         reach = window.to(I32).spread(k.lanes)
         with k.loop(begin, end, 4 * k.lanes) as address:
             scores = k.load(address, k.floats) if cap is None else _soft_cap(k, k.load(address, k.floats), cap)
+            scores = scores + bias(start + (address - begin) // 4) if bias else scores
             scores = ((distance.value >= 0) & (distance.value < reach)).where(scores, float("-inf"))
             k.store(address, scores)
             peaks.value, distance.value = scores.max(peaks.value), distance.value - k.lanes
@@ -206,9 +210,9 @@ class Tile:
 
 @Kernel
 def attend(
-    k: Machine, heads: Heads, capped: bool, /, first: Value, last: Value, scratch: Value, *,
+    k: Machine, heads: Heads, capped: bool, biased: bool, /, first: Value, last: Value, scratch: Value, *,
     queries: Value, capacity: Value, items: Value, item_count: Value, partials: Value,
-    layer: Value, window: Value, cap: Real,
+    layer: Value, window: Value, cap: Real, bias: Value, bias_stride: Value, bias_center: Value,
 ) -> None:  # fmt: skip
     """Tasks are [KV head][item]. Query rows are [token][member of the group]."""
     count = k.load(item_count)
@@ -222,6 +226,10 @@ def attend(
 
         def last_seen(row: Value) -> Value:
             return (item.position + row // heads.group).max(item.horizon)
+
+        def biases(row: Value, key: Value) -> Value:
+            index = (key - item.position - row // heads.group + bias_center).max(0).min(2 * bias_center + 1 - k.lanes)
+            return k.load(bias + (head * heads.group + row % heads.group) * bias_stride + index * 4, k.floats)
 
         with k.loop(0, rows) as row:
             _clear(k, heads, partial(row))
@@ -239,7 +247,8 @@ def attend(
                         query = (head * capacity + item.token) * heads.group + top
                         tile.score(queries + query * (4 * heads.keys.size))
                         with k.loop(0, height) as row:
-                            tile.weigh(row, last_seen(top + row), window, cap if capped else None)
+                            own = functools.partial(biases, top + row) if biased else None
+                            tile.weigh(row, last_seen(top + row), window, cap if capped else None, own)
                         (tile.gather_from_keys if heads.latent else tile.gather)()
                         with k.loop(0, height) as row:
                             _merge(k, heads, partial(top + row), tile.result(row))

@@ -196,9 +196,12 @@ def _attention(op: ops.Attention, plan: Plan) -> None:
         runs, heads.kv, q=op.q, keys=op.k, values=op.v, angles=angles,
         batch=plan.extents[int(selected)], places=tables.places, scale=float(op.scale), **common,
     )  # fmt: skip
+    bias = None if op.bias is None else np.pad(op.bias, ((0, 0), (attention.BIAS_MARGIN,) * 2), "edge")
+    table = plan.vectors(bias, length := 1 if bias is None else bias.shape[1])
     plan.step(
-        "attention", attention.attend(isa, heads, bool(op.cap)), items, heads.kv, items=tables.items,
-        item_count=tables.item_count, partials=partials, window=tables.reach, cap=float(op.cap), **common,
+        "attention", attention.attend(isa, heads, bool(op.cap), bias is not None), items, heads.kv, items=tables.items,
+        item_count=tables.item_count, partials=partials, window=tables.reach, cap=float(op.cap), bias=table,
+        bias_stride=table.strides[0], bias_center=length // 2, **common,
     )  # fmt: skip
     plan.step(
         "attention", attention.finish(isa, heads, op.sinks is not None), plan.per_row(op.q), partials=partials,

@@ -66,6 +66,7 @@ struct attend_arguments {
     const float* k;  // null if an earlier layer has filled the cache
     const float* v;
     const float* sinks;
+    const float* bias;  // [query head][bias_stride], by the key's position less the query's, within bias_reach
     const float* frequencies;
     const Int* table;
     float* partials;
@@ -80,6 +81,8 @@ struct attend_arguments {
     Int interleaved;
     Int window;
     Int causal;
+    Int bias_reach;
+    Int bias_stride;
     Int selected;  // the rows are those of the tokens that want an output
     Int appends;  // every token is of another sequence, so `attend` can do the work of `append`
     Real magnitude;
@@ -101,6 +104,11 @@ struct Token {
     }
 
     INLINE Head& cached(int at, int kv_head) const { return ((Head*)(pages[at / PAGE] + a.layer))[kv_head]; }
+
+    INLINE float bias(int head, int at) const {
+        const int reach = a.bias_reach;
+        return a.bias[head * a.bias_stride + reach + max(-reach, min(at - position, reach))];
+    }
 
     INLINE float rotated(const float* head, int i) const {
         const int pairs = a.pairs;
@@ -194,7 +202,11 @@ KERNEL(attend, 32 * WARPS) {
                 for (int i = 0; i < KEY_PER_LANE; i++) scores[u] += q[h][i] * k[u][i];
                 scores[u] = warp_sum(scores[u]);
             }
-            for (int u = 0; u < UNROLL; u++) scores[u] = soft_cap(scores[u], cap), peak = fmaxf(peak, scores[u]);
+            for (int u = 0; u < UNROLL; u++) {
+                scores[u] = soft_cap(scores[u], cap);
+                if (a.bias) scores[u] += token.bias(head + h, min(first + u, stop - 1));
+                peak = fmaxf(peak, scores[u]);
+            }
             const float fade = __expf(peaks[h] - peak);
             peaks[h] = peak, totals[h] *= fade;
             for (int i = 0; i < PER_LANE; i++) sums[h][i] *= fade;

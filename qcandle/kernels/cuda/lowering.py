@@ -250,7 +250,9 @@ class Lowering:
         blocks, room = op.heads // share, 2 * self._device.processors
         splits = min(max(room // (blocks * tokens), 1), MAX_SPLITS)
         source = attention_source(*sizes, share, space.layout.kv_type == "q8_0", cache.latent)
+        offsets = 0 if op.bias is None else op.bias.shape[1]
         arguments = {
+            "bias": space.vector(op.bias), "bias_reach": offsets // 2, "bias_stride": -(-offsets // STRIP) * STRIP,
             "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": cache.heads, "group": group,
             "layer": space.layout.offsets[cache], "pages_column": len(COLUMNS) + space.groups.index(cache.group),
             "window": min(cache.window or 1 << 30, 1 << 30), "causal": op.causal, "sinks": space.vector(op.sinks),

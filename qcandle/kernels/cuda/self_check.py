@@ -33,7 +33,8 @@ def _program() -> Program:
     x = embedded = g.embed(dense(256).weight, 16.0)
     q, k, v = g.linears(g.rms_norm(x, ones, 1e-5), dense(256), dense(64), dense(64, format=Q6_K))
     rope = Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), True)
-    x = x + g.linear(g.attention(q, k, v, KVCache(1, 64, 64), rope=rope), dense(256))
+    bias = np.linspace(-1, 1, q.width // 64 * 5, dtype=np.float32).reshape(-1, 5)
+    x = x + g.linear(g.attention(q, k, v, KVCache(1, 64, 64), rope=rope, bias=bias), dense(256))
     q, k, v, gates = g.split(
         g.convolution(embedded, random.normal(0, 0.5, (256, 4)).astype(np.float32)), 64, 64, 124, 4
     )

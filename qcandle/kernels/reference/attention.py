@@ -47,8 +47,10 @@ def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray
     scores = grouped @ k.transpose(1, 2, 0)[:, None] * np.float32(op.scale)
     if op.cap:
         scores = np.tanh(scores / np.float32(op.cap)) * np.float32(op.cap)
+    distance = np.subtract.outer(np.arange(len(k) - len(q), len(k)), np.arange(len(k)))
+    if op.bias is not None:
+        scores += op.bias.take(op.bias.shape[1] // 2 - distance, axis=1, mode="clip").reshape(scores.shape)
     if op.causal:
-        distance = np.subtract.outer(np.arange(len(k) - len(q), len(k)), np.arange(len(k)))
         scores = np.where((distance >= 0) & (distance < (op.cache.window or len(k))), scores, -np.inf)
     if op.sinks is None:
         return softmax(scores)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qcandle.program.node import Node
-from tests.support.switches import Variant, changed, op, rope, setting, untransformed, with_settings, without
+from tests.support.switches import Variant, causal, changed, op, rope, setting, untransformed, without
 
 
 def _sequential(linear, g, x, layer):
@@ -156,6 +156,6 @@ VARIANTS = {
         _LAYER_NORM
         | _BIASES
         | {key: changed(key, np.zeros_like) for key in ("position", "token_types")}
-        | {"bidirectional": op("attention", with_settings(causal=True))},
+        | {"bidirectional": op("attention", causal)},
     ),
 }
