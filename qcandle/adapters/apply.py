@@ -25,57 +25,67 @@ def adapted(file: ModelFile, adapters: Sequence[tuple[Adapter, float]], running:
     model, scales = models.identify(file), ChannelScales.read(file)
     tensors = _unfused(model, file, scales)
     changed = [(adapter, adapter.changes(model, scale)) for adapter, scale in adapters]
-    tied = OUTPUT not in tensors and any(row.name == "output" for row in model.weights())
-    if tied and EMBEDDING in tensors:  # in PEFT, what is trained of one of the two leaves the other as it was
+    tied = EMBEDDING in tensors and OUTPUT not in tensors and any(row.name == "output" for row in model.weights())
+    if tied:  # in PEFT, training one of the two leaves the other as it was
         tensors[OUTPUT] = tensors[EMBEDDING]
     originals = dict(tensors)
 
     for adapter, changes in changed:
-        _warn_of_other_base(adapter, file)
+        if absent := (changes.saved.keys() | changes.updates.keys()) - tensors.keys():
+            raise adapter.mismatch(f"it has no place for {min(absent)}")
         for name, tensor in changes.saved.items():
-            if name not in tensors:
-                raise adapter.mismatch(f"it has no place for {name}")
             tensor = scales.scaled(name, tensor)
             tensors[name] = _compact(name, tensor, originals[name]) if running else tensor
         if tied and _keeps_tie(changes):
             tensors[OUTPUT] = tensors[EMBEDDING]
 
-    updates: dict[str, Tensor] = {}
-    for adapter, changes in changed:
-        for name, update in changes.updates.items():
-            if name not in tensors:
-                raise adapter.mismatch(f"it has no place for {name}")
-            if update.shape != tensors[name].shape:
-                raise adapter.mismatch(f"its {name} has shape {list(update.shape)}, not {list(tensors[name].shape)}")
-            updates[name] = _sum(updates[name], update) if name in updates else update
-    whole = [name for name, update in updates.items() if running and not isinstance(update, LowRank)]
-    for name in [*(whole if running else updates), *(name for _, changes in changed for name in changes.saved)]:
-        if name.removesuffix("weight") + "scale" in tensors and originals[name].format.name == "NVFP4":
-            raise QcandleError(
-                f"{file.name}: nothing can be merged into {name}, an NVFP4 matrix with its own scale. "
-                "Use the original weights."
-            )
-    if whole:
-        log.warning(
-            "Merging %d matrices, such as %s, in memory. `convert --lora` does that once.", len(whole), whole[0]
-        )
+    updates = _summed_updates(changed, tensors)
+    merged = [name for name, update in updates.items() if not (running and isinstance(update, LowRank))]
+    _refuse_scaled(model, tensors, [*merged, *(name for _, changes in changed for name in changes.saved)])
     for name, update in updates.items():
-        merged = Adapted.of(tensors[name], scales.scaled(name, update))
-        tensors[name] = _compact(name, merged, originals[name]) if name in whole else merged
+        tensors[name] = Adapted.of(tensors[name], scales.scaled(name, update))
+    if running and merged:
+        tensors |= {name: _compact(name, tensors[name], originals[name]) for name in merged}
+        log.warning("Merging %s and %d more in memory. `convert --lora` does that once.", merged[0], len(merged) - 1)
+    for adapter, _ in adapters:
+        _warn_of_other_base(adapter, file)
 
-    if tied and tensors.get(OUTPUT) is tensors.get(EMBEDDING):
-        tensors.pop(OUTPUT, None)
+    if tied and tensors[OUTPUT] is tensors[EMBEDDING]:
+        del tensors[OUTPUT]
     metadata = file.metadata | scales.metadata()
     if tensors.get(EMBEDDING) is not originals.get(EMBEDDING):
         metadata[f"{model.name}.vocab_size"] = tensors[EMBEDDING].rows
     return ModelFile(file.name, metadata, tensors)
 
 
+def _summed_updates(changed: list[tuple[Adapter, Changes]], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    updates: dict[str, Tensor] = {}
+    for adapter, changes in changed:
+        for name, update in changes.updates.items():
+            if update.shape != tensors[name].shape:
+                raise adapter.mismatch(f"its {name} has shape {list(update.shape)}, not {list(tensors[name].shape)}")
+            updates[name] = _sum(updates[name], update) if name in updates else update
+    return updates
+
+
+def _refuse_scaled(model: Architecture, tensors: dict[str, Tensor], names: list[str]) -> None:
+    """A matrix's `.scale` would also multiply what is merged into it, which is right only if the family declares it."""
+    declared = {row.name for table in model.tables() for row in tensor_rows(*table)}
+    for name in names:
+        if (scale := f"{name.removesuffix('.weight')}.scale") in tensors and scale not in declared:
+            raise QcandleError(
+                f"{model.settings.source}: an adapter cannot be merged into {name}, which has a scale tensor, as NVFP4 "
+                "matrices do. Use the original weights."
+            )
+
+
 def _unfused(model: Architecture, file: ModelFile, scales: ChannelScales) -> dict[str, Tensor]:
     """The tensors under the names of the family's table. The parts of a fused matrix take over its scales."""
     tensors = dict(file.tensors)
     for prefix, table in model.tables():
-        weights.split_fused(model.settings, prefix, {row.name: row for row in tensor_rows(prefix, table)}, tensors)
+        rows = {row.name: row for row in tensor_rows(prefix, table)}
+        weights.transform_legacy(model.settings, prefix, rows, tensors)
+        weights.split_fused(model.settings, prefix, rows, tensors)
         for fused, parts in weights.FUSED.items():
             if (name := f"{prefix}{fused}.weight") in scales.columns and name not in tensors:
                 scales.columns |= dict.fromkeys((f"{prefix}{part}.weight" for part in parts), scales.columns.pop(name))

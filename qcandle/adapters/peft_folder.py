@@ -89,7 +89,7 @@ class PeftAdapter(Adapter):
     def changes(self, model: Architecture, scale: float) -> Changes:
         family, fit, changes = type(model), _Fit(self.name, {}, adapter=self), Changes()
         rows = [row for table in model.tables() for row in tensor_rows(*table)]
-        updates = dict(plain_names(dict(self._updates(rows, scale)), family))
+        updates = dict(plain_names(dict(self._updates(family, rows, scale)), family))
         saved = dict(plain_names({name.replace(".base_layer.", "."): t for name, t in self._saved.items()}, family))
         frozen = {tensor for name, tensor in self._saved.items() if ".base_layer." in name}
         for stored, found, convert in ((saved, changes.saved, converted), (updates, changes.updates, _update)):
@@ -111,7 +111,7 @@ class PeftAdapter(Adapter):
         self._check_depth([row for row in rows if row.name.startswith("blk.")], changes)
         return changes
 
-    def _updates(self, rows: list[Weight], scale: float) -> Iterator[tuple[str, Tensor]]:
+    def _updates(self, family: type[Architecture], rows: list[Weight], scale: float) -> Iterator[tuple[str, Tensor]]:
         """Under the names that a checkpoint gives the tensors to which they are added."""
         down = next((row.shape for row in rows if row.name.endswith("ffn_down_exps.weight")), None)
         inward = "gate_up_proj" if any(row.name.endswith("ffn_gate_exps.weight") for row in rows) else "up_proj"
@@ -126,6 +126,8 @@ class PeftAdapter(Adapter):
                 raise self.mismatch(f"its {name} is not for {down[0]} experts")
             b = b * np.float32(scale * self._scaling(name, rank))
             experts = [LowRank.of(b[:, e :: down[0]], a[e * rank : (e + 1) * rank]) for e in range(down[0])]
+            if _stacks_transposed(family, stacked[1]):
+                experts = [LowRank.of(each.a.T, each.b.T) for each in experts]
             yield name, Tensor.stack(experts)
 
     def _check_depth(self, rows: list[Weight], changes: Changes) -> None:
@@ -140,6 +142,12 @@ class PeftAdapter(Adapter):
         targeted = [row.name for row in rows if row.name.split(".", 2)[2] in kinds and row.source.endswith(endings)]
         if targeted and targeted[-1] not in changes.updates:
             raise self.mismatch(f"it targets every layer, but has nothing for {targeted[-1]}")
+
+
+def _stacks_transposed(family: type[Architecture], module: str) -> bool:
+    """Whether its checkpoints hold experts as [experts, inputs, outputs]."""
+    probe = {f"{module}.down_proj": Tensor.from_floats(np.zeros((1, 1, 2)))}
+    return any(matrix.shape == (2, 1) for _, matrix in plain_names(probe, family))
 
 
 def _update(settings: ConfigReader, row: Weight, stored: dict[str, Tensor], source: str) -> Tensor:

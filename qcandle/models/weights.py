@@ -60,7 +60,7 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     model.upgrade(left)
     for prefix, table in model.tables():
         rows = {row.name: row for row in tensor_rows(prefix, table)}
-        _transform_legacy(model.settings, prefix, rows, left)
+        transform_legacy(model.settings, prefix, rows, left)
         split_fused(model.settings, prefix, rows, left)
         found = _checked(model.settings, rows, left)
         arranged.append(_arrange(prefix, table, found, _scales(model.settings, rows, found, left)))
@@ -73,7 +73,7 @@ def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
     return w
 
 
-def _transform_legacy(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], left: dict[str, Tensor]) -> None:
+def transform_legacy(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight], left: dict[str, Tensor]) -> None:
     names = {name: f"{prefix}{row.legacy}.weight" for name, row in rows.items() if row.legacy and name not in left}
     stored = {old: left.pop(old) for old in set(names.values()) if old in left}
     for name, old in names.items():

@@ -22,6 +22,8 @@ from tests.support.variants import VARIANTS
 
 LIMIT = 5e-3  # the KV cache is F16
 FAMILIES = {variant.model_type: variant for variant in reversed(VARIANTS.values()) if not variant.save}
+"""One variant of each model type that `tiny_transformer` builds. For others it would build the full-size default."""
+FAMILIES |= {"gemma4_text": VARIANTS["gemma4-experts"], "gpt_oss": VARIANTS["gpt-oss"]}
 
 
 def applied(file, adapters, running=True):
@@ -51,8 +53,11 @@ def check(file, adapters, expected):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_every_family_with_an_adapter_on_all_its_linear_layers(tmp_path, model_type):
-    model, file = base(tmp_path, model_type, **FAMILIES[model_type].config)
-    expected = saved_adapter(tmp_path / "lora", model)
+    # Out of training, transformers halves some of RWKV-4's matrices against overflow, but not an adapter's.
+    config = FAMILIES[model_type].config | ({"rescale_every": 0} if model_type == "rwkv" else {})
+    model, file = base(tmp_path, model_type, **config)
+    stacked = [name for name, values in model.named_parameters() if ".experts." in name and values.ndim == 3]
+    expected = saved_adapter(tmp_path / "lora", model, target_parameters=stacked if model_type == "gpt_oss" else None)
     assert relative_error(tiny.logits(file), expected) > 20 * LIMIT
     check(file, tmp_path / "lora", expected)
 
