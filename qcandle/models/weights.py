@@ -17,6 +17,7 @@ from qcandle.quant.tensor import Tensor
 
 _EXTRAS = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..*|blk\.\d+\.attn_rot_embd.*")
 """Vision and audio towers, layers for multi-token prediction, and stored RoPE frequencies."""
+_UNSCALED = re.compile(r"(embd|attn_[kv]_b)\.weight")  # lookups and per-head products apply no scale, so refuse one
 
 FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -130,7 +131,7 @@ def _scales(
     """
     scales = {}
     for name, matrix in found.items():
-        if rows[name].is_array or name.endswith("embd.weight"):
+        if rows[name].is_array or _UNSCALED.search(name):
             continue
         stem = name.removesuffix(".weight")
         left.pop(f"{stem}.input_scale", None)

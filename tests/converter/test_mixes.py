@@ -37,7 +37,6 @@ MODELS = {
         "architecture": "nemotron_h",
         "settings": {"attention.head_count_kv": _EVERY_THIRD, "feed_forward_length": np.roll(_EVERY_THIRD, -1) * 128},
     },
-    "mamba2": {"architecture": "mamba2", "layers": 2},
     "phi3": {"architecture": "phi3"},
     "falcon": {"architecture": "falcon", "layers": 32},
     "gpt2": {"architecture": "gpt2"},

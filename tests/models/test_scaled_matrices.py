@@ -56,10 +56,11 @@ def test_the_scale_of_a_fused_matrix_serves_each_part():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("blk.0.attn_q.scale", r"has shape \[2\]"), ("token_embd.scale", "no place for")]
+    ("name", "message"),
+    [("output.scale", r"has shape \[8\]"), ("token_embd.scale", "no place"), ("blk.0.attn_k_b.scale", "no place")],
 )
 def test_a_scale_that_cannot_apply_is_refused(name, message):
-    file = scaled_model(F32)
-    file.tensors[name] = Tensor.from_floats(np.ones(2))
+    file = tiny.tiny_model("deepseek2")
+    file.tensors[name] = Tensor.from_floats(np.ones(8))
     with pytest.raises(QcandleError, match=message):
         models.build(file)
