@@ -32,4 +32,5 @@ def test_measuring(model, tmp_path):
     (tmp_path / "prose.txt").write_text("The twelve cats slept in the sun.\n" * 10)
     assert "erplexity" in succeed("perplexity", model, "-f", tmp_path / "prose.txt", "-c", 64)
     assert "tokens/s" in succeed("bench", model, "-p", 8, "-n", 4, "--profile")
-    assert json.loads(succeed("inspect", model, "--json"))["memory"]["kv_cache"] == 2 * 4 * (3 * 320 + 256 * 16)
+    memory = json.loads(succeed("inspect", model, "--json"))["memory"]
+    assert (memory["kv_cache"], memory["recurrent_state"]) == (0, 2 * 4 * (3 * 320 + 256 * 16))
