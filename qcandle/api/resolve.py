@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from qcandle import loaders
+from qcandle import loaders, models
 from qcandle.adapters import Lora
 from qcandle.base import cache, sources
 from qcandle.base.errors import QcandleError
@@ -69,7 +69,9 @@ def _state(path: Path) -> str:
 
 def _converter_state() -> str:
     """Changes whenever the code that converts does. Calibration takes no part here, and would bring in the kernels."""
-    files = sources.imported_files(*Path(source.__file__).parent.glob("*.py"))
+    files = sources.imported_files(
+        *(path for each in (source, models) for path in Path(str(each.__file__)).parent.glob("*.py"))
+    )
     return cache.digest(VERSION, *map(sources.digest, [Path(__file__).with_name("conversion.py"), *sorted(files)]))
 
 

@@ -6,76 +6,12 @@ from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders.model_file import Metadata, ModelFile
-from qcandle.models import (
-    bert,
-    deepseek,
-    falcon,
-    gemma,
-    gemma4,
-    gpt2,
-    gpt_oss,
-    granite,
-    lfm2,
-    llama,
-    mamba2,
-    mistral3,
-    mpnet,
-    nemotron_h,
-    nomic_bert,
-    phi3,
-    pooling,
-    qwen,
-    qwen35,
-    rwkv4,
-    rwkv5,
-    rwkv6,
-    rwkv7,
-    smollm3,
-    weights,
-)
+from qcandle.models import pooling, weights
 from qcandle.models.architecture import Architecture, tensor_rows
 from qcandle.models.config_reader import LARGEST, ConfigReader
+from qcandle.models.families import ARCHITECTURES
 from qcandle.models.low_rank import AdaptedGraph
 from qcandle.program.program import Program
-
-_FAMILIES: list[type[Architecture]] = [
-    llama.Llama,
-    qwen.Qwen2,
-    qwen.Qwen2Moe,
-    qwen.Qwen3,
-    qwen.Qwen3Moe,
-    qwen35.Qwen35,
-    qwen35.Qwen35Moe,
-    qwen35.Qwen3Next,
-    lfm2.Lfm2,
-    lfm2.Lfm2Moe,
-    gemma.Gemma,
-    gemma.Gemma2,
-    gemma.Gemma3,
-    gpt_oss.GptOss,
-    deepseek.DeepSeek2,
-    gemma4.Gemma4,
-    mistral3.Mistral3,
-    phi3.Phi3,
-    smollm3.SmolLM3,
-    granite.Granite,
-    granite.GraniteMoe,
-    granite.GraniteHybrid,
-    mamba2.Mamba2,
-    nemotron_h.NemotronH,
-    nemotron_h.NemotronHMoe,
-    falcon.Falcon,
-    gpt2.Gpt2,
-    bert.Bert,
-    mpnet.MPNet,
-    nomic_bert.NomicBert,
-    gemma.GemmaEmbedding,
-    rwkv4.Rwkv4,
-    rwkv5.Rwkv5,
-    rwkv6.Rwkv6,
-    rwkv7.Rwkv7,
-]
-ARCHITECTURES = {family.name: family for family in _FAMILIES}
 
 RERANKS = "is a reranker, and only scores documents. Use `Model.rerank`, or /v1/rerank of `qcandle serve`."
 _EMBEDS = "is an embedding model, and cannot predict text. Use `qcandle embed`, or /v1/embeddings of `qcandle serve`."

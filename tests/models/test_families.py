@@ -43,3 +43,7 @@ def test_quantized_weights_agree_with_the_numpy_backend(architecture, device):
 def test_every_architecture_has_a_variant():
     tested = {variant.model_type for variant in VARIANTS.values()}
     assert [name for name, architecture in ARCHITECTURES.items() if not tested & set(architecture.model_types)] == []
+
+
+def test_each_family_is_listed_under_its_own_name():
+    assert [family.name for family in ARCHITECTURES.values()] == list(ARCHITECTURES)
