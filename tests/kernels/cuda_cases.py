@@ -12,6 +12,7 @@ import pytest
 from qcandle import models
 from qcandle.kernels.cuda import CudaBackend, lowering, self_check
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.models.low_rank import Adapted, LowRank
 from qcandle.program import functions
 from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K
 from qcandle.runtime import devices
@@ -131,6 +132,17 @@ def test_whole_model(format, tolerance):
 def test_hybrids_with_experts(architecture):
     program, _ = models.build(tiny.tiny_model(architecture, width=32, hidden=32, heads=2))
     check(program, [10, 1], 3e-3)
+
+
+def test_low_rank_updates():
+    file, random = tiny.tiny_model(layers=1, width=32, hidden=32, heads=2), np.random.default_rng(0)
+    for name, tensor in file.tensors.items():
+        if len(tensor.shape) == 2:
+            b, a = (
+                0.2 * random.standard_normal(shape, np.float32) for shape in [(tensor.rows, 3), (3, tensor.columns)]
+            )
+            file.tensors[name] = Adapted.of(tensor, LowRank.of(b, a))
+    check(models.build(file)[0], [20, 1, 3], 3e-3)
 
 
 def test_sequences_share_a_step_and_a_prefix():
