@@ -57,7 +57,9 @@ def test_every_family_with_an_adapter_on_all_its_linear_layers(tmp_path, model_t
     config = FAMILIES[model_type].config | ({"rescale_every": 0} if model_type == "rwkv" else {})
     model, file = base(tmp_path, model_type, **config)
     stacked = [name for name, values in model.named_parameters() if ".experts." in name and values.ndim == 3]
-    expected = saved_adapter(tmp_path / "lora", model, target_parameters=stacked if model_type == "gpt_oss" else None)
+    # PEFT's "all-linear" leaves out the experts of gpt-oss, and is refused for Mamba-2.
+    targets = {"gpt_oss": {"target_parameters": stacked}, "mamba2": {"target_modules": ["in_proj"]}}
+    expected = saved_adapter(tmp_path / "lora", model, **targets.get(model_type, {}))
     assert relative_error(tiny.logits(file), expected) > 20 * LIMIT
     check(file, tmp_path / "lora", expected)
 
