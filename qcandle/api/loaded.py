@@ -11,6 +11,7 @@ from qcandle.api import resolve
 from qcandle.base import forking
 from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.loaders.model_file import ModelFile
 from qcandle.models.pooling import SCORES, EmbeddingSettings, HeadLayer
 from qcandle.program.state import KVType
@@ -80,6 +81,9 @@ class LoadedModel:
 
     @forking.cached_property
     def _generator(self) -> Generator:
+        if not self.generates:
+            use = "`Model.rerank` or /v1/rerank" if self.reranks else "`qcandle embed` or /v1/embeddings"
+            log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         scheduler = Scheduler(engine, self._parallel, Speculator(self._drafters) if self._drafters else None)
         return Generator(engine, scheduler, self.tokenizer, template, SamplingSettings.recommended(self.metadata))

@@ -56,7 +56,8 @@ def _from_tensors(
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     model = family(ConfigReader(str(folder), values, f"{family.name}."))
 
-    tied, left = config.flag("tie_word_embeddings", True), dict(stored)
+    tied = config.flag("tie_word_embeddings", True) or bool(pooled.metadata)  # an embedding model needs no output
+    left = dict(stored)
     for row in (row for table in model.tables() for row in tensor_rows(*table)):
         sources = row.source.split("|")
         source = next((name for name in sources if name.replace("*", "0") in stored), None)

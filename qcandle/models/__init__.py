@@ -27,6 +27,11 @@ def main_program(file: ModelFile) -> str:
 
 
 def head(file: ModelFile) -> list[pooling.HeadLayer]:
+    if pooling.SCORES in file.tensors and "cls.weight" not in file.tensors and isinstance(identify(file), bert.Bert):
+        log.warning(
+            "%s lacks BERT's pooler, which llama.cpp's converter drops, so its scores will be poor. "
+            "Load the original safetensors instead.", file.name,
+        )  # fmt: skip
     return pooling.read_head(ConfigReader(file.name, file.metadata), file.tensors, identify(file).width)
 
 

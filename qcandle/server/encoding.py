@@ -14,6 +14,7 @@ from qcandle.tasks.encoding import Encoder, Input
 from qcandle.tasks.reranking import Reranker
 
 MOST_INPUTS = 2048  # as at OpenAI
+MOST_TOKENS = 1 << 20  # a query counts again with each document, so the body's size does not bound them
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -90,9 +91,12 @@ def _check_list(name: str, items: Any, wanted: str, also: Callable[[object], boo
 
 def _fitting(body: Body, name: str, encoder: Encoder, inputs: Iterable[Input]) -> list[Input]:
     truncate, fitting = optional_field(body, "truncate", bool, False), list[Input]()
+    tokens = 0
     for each in inputs:
         if each.cut and not truncate:
             raise _TooLongError(f"{name}[{len(fitting)}]", encoder.max_length)
+        if (tokens := tokens + len(each.ids)) > MOST_TOKENS:
+            raise SettingError(name, f"has more than {MOST_TOKENS} tokens in all. Send several requests.")
         fitting.append(each)
     return fitting
 

@@ -94,13 +94,15 @@ def test_dense_layers_and_prompts(tmp_path):
         from_checkpoint(tmp_path)
 
 
-def test_qwen3_embedding_is_saved_with_no_output_matrix(tmp_path):
-    oracle, tokenizer = tiny.tiny_transformer("qwen3", tie_word_embeddings=True).model, add_tokenizer(tmp_path)
+def test_qwen3_embedding_is_saved_with_no_output_matrix(tmp_path, caplog):
+    oracle, tokenizer = tiny.tiny_transformer("qwen3", tie_word_embeddings=False).model, add_tokenizer(tmp_path)
     oracle.save_pretrained(tmp_path)
     head = add_modules(tmp_path, {"pooling_mode_lasttoken": True})
     with load(tmp_path) as model:
         expected = head(tiny.transformers_logits(oracle, tokenizer("The cat").input_ids)[-1])
         assert relative_error(model.embed(["The cat"])[0], expected) < 2e-3
+        model.generate("The", max_tokens=1)
+        assert "qcandle embed" in caplog.text
 
 
 def test_qwen3_reranker_gives_the_log_odds_of_yes(tmp_path):

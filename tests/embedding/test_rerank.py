@@ -6,7 +6,8 @@ import torch
 import transformers
 
 import qcandle
-from qcandle import QcandleError
+from qcandle import QcandleError, models
+from qcandle.loaders.gguf import read_gguf
 from tests.support import tiny
 
 QUERY = "How many people live in Berlin?"
@@ -61,3 +62,9 @@ def test_misuse_is_named(model, reranker):
     ]:
         with pytest.raises(QcandleError, match=message):
             call()
+
+
+def test_a_file_with_no_pooler_gets_a_warning(reranker_path, caplog):
+    file = read_gguf(reranker_path)
+    del file.tensors["cls.weight"], file.tensors["cls.bias"]
+    assert len(models.head(file)) == 1 and "lacks BERT's pooler" in caplog.text

@@ -6,6 +6,8 @@ import json
 import numpy as np
 import pytest
 
+from qcandle import QcandleError
+from qcandle.server import encoding
 from tests.support.scripted import random_model
 from tests.support.serving import serving
 
@@ -98,3 +100,10 @@ def test_a_decoder_always_generates_and_embeds_if_it_is_meant_to(tmp_path, metad
     with serving(random_model(tmp_path / "model.gguf", "qwen3", metadata), "-t", 1) as server:
         assert post(server, "embeddings", input="a")[0] == status
         assert post(server, "completions", prompt="a", max_tokens=3)[1]["usage"]["completion_tokens"] == 3
+
+
+def test_a_query_counts_again_with_each_document(reranker, monkeypatch):
+    monkeypatch.setattr(encoding, "MOST_TOKENS", 1000)
+    body = json.dumps({"query": "why " * 200, "documents": ["a"] * 5}).encode()
+    with pytest.raises(QcandleError, match="more than 1000 tokens"):
+        encoding.parse_rerank(body, reranker._loaded.reranker, "name")
