@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     for name in args.models:
         with load_model(args, name) as model:
             for workload in workloads:
-                benchmark = Benchmark(model.engine, workload)
+                benchmark = Benchmark(model.engine_for("decoder") if model.reranks else model.engine, workload)
                 rate, stddev, read = benchmark.measure(args.repetitions)
                 row = {"model": name, **vars(workload), "tokens_per_second": rate, "stddev": stddev}
                 row |= {

@@ -27,7 +27,7 @@ def main_program(file: ModelFile) -> str:
 
 
 def head(file: ModelFile) -> list[pooling.HeadLayer]:
-    if pooling.SCORES in file.tensors and "cls.weight" not in file.tensors and isinstance(identify(file), bert.Bert):
+    if pooling.SCORES in file.tensors and "cls.weight" not in file.tensors and identify(file).name == "bert":
         log.warning(
             "%s lacks BERT's pooler, which llama.cpp's converter drops, so its scores will be poor. "
             "Load the original safetensors instead.", file.name,

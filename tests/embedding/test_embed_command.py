@@ -61,3 +61,4 @@ def test_the_wrong_command_names_the_right_one(path, reranker_path, capsys):
     assert "qcandle embed" in attempt("chat", path, "-p", "Hello")[2]
     for command in ("run", "embed"):
         assert cli.main([command, str(reranker_path), "-p", "a"]) == 1 and "/v1/rerank" in capsys.readouterr().err
+    assert cli.main(["bench", str(reranker_path)]) == 1 and "/v1/rerank" in capsys.readouterr().err
