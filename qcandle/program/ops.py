@@ -1,4 +1,7 @@
-"""The ops that a model is made of. `kernels/reference/` says exactly what each one computes."""
+"""The ops that a model is made of. `kernels/reference/` says exactly what each one computes.
+
+They are never changed once made. They are not frozen, and have no `repr`, since generating those slows every start.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +17,7 @@ MAX_OPERANDS = 8  # of an elementwise op
 MAX_EPILOGUE_OPERANDS = 2  # beside the products
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Activations:
     """float32 [rows, width]: a row for each token of the step, or, if `selected`, for each that wants an output."""
 
@@ -30,7 +33,7 @@ def width_of(operand: Operand) -> int:
     return operand.width if isinstance(operand, Activations) else operand.size
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Dense:
     """x @ weight.T * scale + bias, with a scale and a bias for each row. For experts, all have a first axis of them."""
 
@@ -44,7 +47,7 @@ class Dense:
         return replace(self, weight=self.weight.slice(start, stop), bias=bias, scale=scale)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Projection:
     """One output of a linear op: `epilogue` of the products with one or two layers, and then of `operands`."""
 
@@ -53,7 +56,7 @@ class Projection:
     operands: tuple[Operand, ...] = ()  # as wide as the output
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Normalization:
     """RMS norm, or LayerNorm if `center`, over each run of `len(weight)` values: a whole row, or one head."""
 
@@ -63,7 +66,7 @@ class Normalization:
     center: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Rope:
     """Turns pair `i` of each head by `position * frequencies[i]`. The rest of a longer head is left as it is."""
 
@@ -77,7 +80,7 @@ class Rope:
         return (np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude).astype(np.float32)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Op:
     """Its inputs, matrices and states are whatever its fields hold of those types."""
 
@@ -86,9 +89,9 @@ class Op:
 
     needs_every_row: ClassVar[bool] = False  # it cannot be run for only the tokens that want an output
 
-    inputs: tuple[Activations, ...] = field(init=False, repr=False)
-    matrices: tuple[Tensor, ...] = field(init=False, repr=False)
-    states: tuple[State, ...] = field(init=False, repr=False)
+    inputs: tuple[Activations, ...] = field(init=False)
+    matrices: tuple[Tensor, ...] = field(init=False)
+    states: tuple[State, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         held: dict[str, list] = {"inputs": [], "matrices": [], "states": []}
@@ -121,7 +124,7 @@ def _substituted(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Embed(Op):
     table: Tensor
     index: Literal["token", "position"]
@@ -130,7 +133,7 @@ class Embed(Op):
     needs_every_row = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Lookup(Op):
     """Rows that the host makes from the tokens' ids or positions before each step, so a backend holds no table."""
 
@@ -140,13 +143,13 @@ class Lookup(Op):
     needs_every_row = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Norm(Op):
     x: Activations
     norm: Normalization
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Elementwise(Op):
     """An operand that is narrower than the output has each of its values repeated, as one for each head is."""
 
@@ -154,7 +157,7 @@ class Elementwise(Op):
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Slice(Op):
     """Columns [start, start + count) of every `period` columns."""
 
@@ -164,7 +167,7 @@ class Slice(Op):
     period: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Concatenate(Op):
     """Each head of the output is that head of `a`, then of `b`."""
 
@@ -173,14 +176,14 @@ class Concatenate(Op):
     heads: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Select(Op):
     """Keeps the rows of the tokens that want an output."""
 
     x: Activations
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Linear(Op):
     """An output for each projection. They share an input, which is quantized once."""
 
@@ -189,7 +192,7 @@ class Linear(Op):
     norm: Normalization | None = None  # of whole rows of x, first
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class HeadLinear(Op):
     """Multiplies each head of x by a matrix of its own."""
 
@@ -201,7 +204,7 @@ class HeadLinear(Op):
         return Dense(self.weight.slice(index * rows, (index + 1) * rows))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Attention(Op):
     """Rotates q and k, appends k and v to the cache, and attends. With no k, an earlier op has filled it."""
 
@@ -226,7 +229,7 @@ class Attention(Op):
         return self.q.width // self.cache.key_size
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Convolution(Op):
     """Causal and depthwise. The state is the last `taps - 1` inputs."""
 
@@ -237,7 +240,7 @@ class Convolution(Op):
     needs_every_row = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class LinearAttention(Op):
     """Each head keeps a matrix S [key size, value size]. For each token, S = decay * S + outer(k, v); out = q @ S.
 
@@ -274,7 +277,7 @@ class LinearAttention(Op):
         return self.v.width // self.heads
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class DecayingAverage(Op):
     """RWKV-4's WKV (Peng et al., 2023): for each channel, the weighted mean of the values so far.
 
@@ -302,7 +305,7 @@ class Router:
     group_top: int = 1  # by the sum of this many of their best
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Route(Op):
     """Outputs the numbers of each token's experts, best first, and their weights."""
 
@@ -312,7 +315,7 @@ class Route(Op):
     scales: np.ndarray | None  # of each expert's final weight
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Experts(Op):
     """The weighted sum of the chosen experts' feed-forward networks."""
 

@@ -51,7 +51,8 @@ class Bpe:
         tokens = self._vocabulary.tokens
         ids = [id for id, token in enumerate(tokens) if len(token) == 1 or (token[:4] in starts and token in text)]
         present = {tokens[id] for id in ids}
-        return self._model(ids, [merge for merge in self._merges if merge.replace(" ", "") in present])
+        possible = filter({" ", *text}.issuperset, self._merges)
+        return self._model(ids, [merge for merge in possible if merge.replace(" ", "") in present])
 
     def _model(self, ids: list[int], merges: list[str]) -> Encode:
         vocabulary = self._vocabulary
