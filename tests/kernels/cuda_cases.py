@@ -145,6 +145,13 @@ def test_low_rank_updates():
     check(models.build(file)[0], [20, 1, 3], 3e-3)
 
 
+@pytest.mark.parametrize("architecture", ["qwen35", "bert"])
+def test_whole_family(architecture):
+    file = tiny.tiny_model(architecture, "F16", vocabulary=programs.VOCABULARY, context=len(programs.TOKENS) // 2)
+    program, _ = models.build(file, program=models.main_program(file))
+    check(program, [20, 1, 3] if program.causal else [24], 5e-3, tokens=programs.TOKENS[:24])
+
+
 def test_sequences_share_a_step_and_a_prefix():
     program = programs.model(format=F16)
 
