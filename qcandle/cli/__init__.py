@@ -31,7 +31,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # at the default of 700, start-up spends 3% of its time finding no garbage
+    gc.set_threshold(10_000)  # at the default of 700, start-up spends 3% of its time finding no garbage
     arguments = list(sys.argv[1:] if argv is None else argv)
     return guarded(lambda: _dispatch(arguments))
 

@@ -37,12 +37,19 @@ class PrefixCache:
             if sum(block.size for block in held) > most_bytes:
                 del idle[: index + 1]
                 break
-        self._idle = idle
+        self._retain(idle)
 
     def evict(self) -> bool:
         """Drops the least recently used, if there is one."""
-        evicted, self._idle = self._idle[:1], self._idle[1:]
-        return bool(evicted)
+        held = bool(self._idle)
+        self._retain(self._idle[1:])
+        return held
 
     def clear(self) -> None:
-        self._idle = []
+        self._retain([])
+
+    def _retain(self, kept: list[Sequence]) -> None:
+        """The others are emptied, since a traceback that somebody holds may still refer to them."""
+        dropped, self._idle = [sequence for sequence in self._idle if sequence not in kept], kept
+        for sequence in dropped:
+            sequence.truncate(0)

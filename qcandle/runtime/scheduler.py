@@ -132,14 +132,14 @@ class Scheduler:
                 request.frugal = True
                 request.sequence.drop_checkpoints()
         elif paused := [request for request in holders if request not in stepping and request.paused]:
-            paused[0].release()
+            paused[0].sequence.truncate(0)
         elif len(holders) > 1:
-            holders[-1].release()
+            holders[-1].sequence.truncate(0)
             self.running = [request for request in self.running if request is not holders[-1]]
             self.waiting.appendleft(holders[-1])
             self._usable_slots = len(holders) - 1
         else:
-            holders[0].release()
+            holders[0].sequence.truncate(0)
             holders[0].fail(error.with_traceback(None))
 
     def _admit(self) -> None:
@@ -161,7 +161,7 @@ class Scheduler:
             try:
                 store.check_fits(len(request.tokens))
             except OutOfMemoryError as error:
-                request.fail(error)
+                request.fail(error.with_traceback(None))
                 return
             sequence, seen = store.prefixes.start(prompt, (other.sequence for other in self.running))
         for other in self.running:

@@ -19,6 +19,7 @@ def test_the_public_surface(tmp_path):
             "generate",
             "generate_batch",
             "logits",
+            "rerank",
             "stream",
             "tokenizer",
         }

@@ -1,9 +1,12 @@
 """When state does not fit, cached prefixes go first, then requests wait, and only one that cannot fit alone fails."""
 
+import gc
+
 import pytest
 
 from qcandle.base.errors import OutOfMemoryError
 from qcandle.runtime.scheduler import SHARED_CHUNK
+from qcandle.tasks.generation.job import Job
 from tests.support.scripted import random_model, record_steps
 
 SEEDED = {"max_tokens": 40, "seed": 5}
@@ -16,8 +19,10 @@ def path(request, tmp_path_factory):
 
 
 @pytest.fixture
-def tight(load, path):
-    """Its budget is about that of one sequence of 256 tokens."""
+def tight(load, path, request):
+    """Its budget is about that of one sequence of 256 tokens. No block may wait for the garbage collector."""
+    gc.disable()
+    request.addfinalizer(gc.enable)
     model = load(path)
     engine = model._loaded.engine
     engine.store.limit = engine.backend.layout.sequence_bytes(256) + engine.backend.layout.sequence_bytes(1)
@@ -48,6 +53,17 @@ def test_only_the_request_that_cannot_fit_fails(load, path, tight, prompt, token
     assert tokens > 1 or len(steps) <= 1  # refused before any of it is read
     assert first + "".join(stream) == load(path).generate(PROMPTS[0], **SEEDED | {"max_tokens": 100}).text
     assert tight.generate(PROMPTS[1], **SEEDED).tokens == load(path).generate(PROMPTS[1], **SEEDED).tokens
+
+
+def test_a_kept_error_holds_no_state(tight, monkeypatch):
+    engine = tight._loaded.engine
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept:
+        patch.setattr(Job, "advance", lambda *_: 1 / 0)
+        tight.generate("a" * 200)
+    tight.generate("b" * 200, max_tokens=2)
+    engine.store.prefixes.clear()
+    engine.trim()
+    assert kept.value.__traceback__ and engine.store.held == 0
 
 
 def test_an_allocation_that_the_system_refuses_fails_only_its_request(load, path, monkeypatch):
