@@ -132,6 +132,7 @@ def load_model(
     norm_eps: float | None = None,
     rope_base: float | None = None,
     lora: Lora = None,
+    mmap: bool | None = None,
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
@@ -142,7 +143,9 @@ def load_model(
 
     def start(name: str) -> Engine:
         chosen = program if name == main else models.build(file, length, name)[0]
-        return create_engine(chosen, length, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers)
+        return create_engine(
+            chosen, length, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap
+        )
 
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft is not None:

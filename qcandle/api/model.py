@@ -112,18 +112,19 @@ def load(
     norm_eps: float | None = None,
     rope_base: float | None = None,
     lora: Lora = None,
+    mmap: bool | None = None,
 ) -> Model:
     """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
 
     `lookup` and `draft` turn on speculative decoding. `parallel` sequences at most are decoded together. `norm_eps`
     and `rope_base` are for the older files that do not store them. `lora` is an adapter, as `PATH[:SCALE]` or
-    `(path, scale)`, or a list of them.
+    `(path, scale)`, or a list of them. `mmap` runs from file-backed pages; None does so if the model does not fit.
     """
     return Model(
         load_model(
             model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
             chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
-            norm_eps=norm_eps, rope_base=rope_base, lora=lora,
+            norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap,
         )
     )  # fmt: skip
 

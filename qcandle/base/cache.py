@@ -11,7 +11,7 @@ from qcandle.base import atomic
 
 
 def folder() -> Path:
-    """May not exist yet. `models/` holds converted models; every other subfolder holds entries."""
+    """May not exist yet. `models/` holds converted models and `repacked/` weights to map; the rest hold entries."""
     if chosen := os.environ.get("QCANDLE_CACHE"):
         return Path(chosen).expanduser()
     if sys.platform == "darwin" and (usual := Path.home() / "Library/Caches/qcandle").is_dir():
@@ -27,6 +27,11 @@ def digest(*parts: str | bytes) -> str:
     for part in parts:
         state.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return state.hexdigest()[:32]
+
+
+def path_digest(path: Path) -> str:
+    """In the name of what is cached from a file, so that it can be found from the file."""
+    return digest(os.fsencode(path.resolve()))[:8]
 
 
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:

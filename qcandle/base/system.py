@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -43,10 +43,10 @@ def _sysctl(name: str) -> str:
     return _output("/usr/sbin/sysctl", "-n", name)
 
 
-def _cgroup_values(name: str) -> list[str]:
-    """A cgroup v2 setting for this process's group and each of its ancestors."""
-    root = Path("/sys/fs/cgroup")
-    own = next((line[4:] for line in _read("/proc/self/cgroup").splitlines() if line.startswith("0::/")), "")
+def _cgroup_values(name: str, controller: str = "") -> list[str]:
+    """A setting for this process's control group and each of its ancestors. Version 1's belong to a controller."""
+    root, entries = Path("/sys/fs/cgroup", controller), _read("/proc/self/cgroup").splitlines()
+    own = next((line.partition(":/")[2] for line in entries if line.split(":")[1] == controller), "")
     return [value for group in (Path(own), *Path(own).parents) if (value := _read(root / group / name))]
 
 
@@ -86,15 +86,17 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that this process can take without swapping or passing its cgroup's limit."""
+    """Bytes that this process can take without swapping or passing its cgroup's limit or that of `ulimit -d`."""
     free = _kilobyte_field("/proc/meminfo", "MemAvailable")
     if not free:
         import psutil
 
         return max(psutil.virtual_memory().available, _macos_reclaimable() if sys.platform == "darwin" else 0)
-    limits = (*_cgroup_values("memory.max"), _read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    used = _kilobyte_field("/proc/self/status", "RssAnon")
-    return max(0, min([free, *(int(limit) - used for limit in limits if limit.isdigit())]))
+    limits = (*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes", "memory"))
+    used, reserved = (_kilobyte_field("/proc/self/status", name) for name in ("RssAnon", "VmData"))
+    room = [int(limit) - used for limit in limits if limit.isdigit()]
+    room += [int(limit) - reserved for limit in re.findall(r"Max data size +(\d+)", _read("/proc/self/limits"))]
+    return max(0, min([free, *room]))
 
 
 def _macos_reclaimable() -> int:
@@ -113,14 +115,35 @@ def allocate(size: int) -> np.ndarray:
     memory = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     array = np.frombuffer(memory, np.uint8)
     start = -array.ctypes.data % HUGE_PAGE if huge else 0
-    if huge and sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    if huge:
+        prefer_huge_pages(memory, start, size - size % HUGE_PAGE)
     return array[start : start + size]
 
 
+def prefer_huge_pages(mapping: mmap.mmap, *extent: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, *extent)
+
+
+def map_file(path: Path) -> np.ndarray:
+    """Its bytes, read-only."""
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    prefer_huge_pages(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def reserve_file(file: BinaryIO, size: int) -> None:
+    """Where the system can, a full disk is then an error here, and not a signal when a mapped page is written."""
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.truncate(size)
+
+
 def release_mapped(mapping: mmap.mmap, start: int, stop: int) -> None:
-    """Drops a range of a read-only file mapping from this process's memory. It can still be read again."""
+    """Drops a range of a shared file mapping from this process's memory. It can still be read again."""
     if sys.platform != "win32" and stop > start:
         start -= start % mmap.PAGESIZE
         mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)

@@ -12,7 +12,10 @@ from qcandle.cli.listing import table
 
 # QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
 # The `.partial` files here are those that release 0.1.0 left.
-_MODEL = re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?")
+_LARGE = {
+    "models": re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?"),
+    "repacked": re.compile(r".*(-[0-9a-f]{8}){3}\.bin"),
+}
 _ENTRY = re.compile(r"(\w+_)?[0-9a-f]{32}(\.[\d-]+\.partial)?")
 
 
@@ -22,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _contents() -> dict[str, list[Path]]:
-    """Each converted model by itself, and each other kind of entry together."""
+    """Each converted or repacked model by itself, and each other kind of entry together."""
     contents: dict[str, list[Path]] = {}
     for path in sorted(cache.folder().glob("*/*")):
-        is_model = path.parent.name == "models"
-        if path.is_file() and (_MODEL if is_model else _ENTRY).fullmatch(path.name):
-            contents.setdefault(f"models/{path.name}" if is_model else path.parent.name, []).append(path)
+        kind = path.parent.name
+        if path.is_file() and _LARGE.get(kind, _ENTRY).fullmatch(path.name):
+            contents.setdefault(f"{kind}/{path.name}" if kind in _LARGE else kind, []).append(path)
     return contents
 
 
@@ -48,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         return
     chosen: dict[str, list[Path]] = {}
     for wanted in args.names or [""]:
-        starts = (wanted.lower(), f"models/{wanted.lower()}")
+        starts = (wanted.lower(), *(f"{kind}/{wanted.lower()}" for kind in _LARGE))
         matches = {name: paths for name, paths in contents.items() if name.lower().startswith(starts)}
         if wanted and not matches:
             raise QcandleError(f"Nothing in the cache is named {wanted!r}. `qcandle cache` lists what there is.")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
     *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
-    *("lookup", "draft", "parallel", "chat_template", "lora"),
+    *("lookup", "draft", "parallel", "chat_template", "lora", "mmap"),
 )
 
 _WRAPPER_KEYS = ("response_format", "json_schema", "schema", "format", "function", "parameters", "input_schema")
@@ -52,6 +52,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto (default), cpu or cuda[:N]")
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")
     add("--kv-type", choices=("f16", "q8_0"), default="f16", help="KV cache type; q8_0 halves its memory")
+    add(
+        "--mmap",
+        action=argparse.BooleanOptionalAction,
+        help="run from a mapped copy in the cache (default: only if the model does not fit in memory)",
+    )
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
     add_lora_option(add)
     add_legacy_options(parser)

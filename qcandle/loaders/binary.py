@@ -13,7 +13,7 @@ import numpy as np
 from qcandle.base import system
 from qcandle.base.errors import QcandleError
 from qcandle.quant.formats import Format
-from qcandle.quant.tensor import Tensor
+from qcandle.quant.tensor import Origin, Tensor
 
 # Limits on what a file may declare, each well above real models. docs/files.md lists them.
 MAX_KEYS = 1 << 16
@@ -49,8 +49,10 @@ class Reader:
                 if problem := failed_download(file.read(64)):
                     raise QcandleError(f"{self.path} {problem}")
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise QcandleError(f"Cannot read {self.path}: {error.strerror}. Check the path and its rights.") from None
+        self._file = os.path.abspath(path), (status.st_ino, status.st_size, status.st_mtime_ns)
 
     @property
     def left(self) -> int:
@@ -107,4 +109,4 @@ class Reader:
             first, last = offset + start * row, offset + stop * row
             system.release_mapped(data, first - first % system.HUGE_PAGE, last + -last % system.HUGE_PAGE)
 
-        return Tensor(format, tuple(shape), read, release)
+        return Tensor(format, tuple(shape), read, release, origin=Origin(*self._file, f"{format.name} at {offset}"))

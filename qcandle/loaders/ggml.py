@@ -64,7 +64,7 @@ def _tensor(file: binary.Reader, name: str, format: Format, shape: list[int], ve
             blocks[:, -15::2] = low >> 4 | high & 0xF0
         return blocks.reshape(stop - start, format.row_bytes(shape[-1]))
 
-    return Tensor(format, stored.shape, read, stored.release)
+    return Tensor(format, stored.shape, read, stored.release, origin=stored.derived_origin("blocks updated"))
 
 
 def _tensors(file: binary.Reader, version: int, aligned: bool) -> dict[str, Tensor]:

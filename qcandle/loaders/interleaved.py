@@ -16,6 +16,7 @@ def alternate_rows(matrices: Tensor) -> list[Tensor]:
             (*stack, 0 if rows % 2 else rows // 2, columns),
             lambda start, stop: np.ascontiguousarray(matrices.read(2 * start, 2 * stop)[first::2]),
             lambda start, stop: matrices.release(2 * start, 2 * stop),
+            origin=matrices.derived_origin(f"rows {first}::2"),
         )
 
     return [half(0), half(1)]

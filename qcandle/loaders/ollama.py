@@ -132,7 +132,7 @@ def _standard_mxfp4(tensor: Tensor) -> Tensor:
         blocks = (rows := tensor.read(start, stop)).reshape(-1, MXFP4.size)
         return interleaved.mxfp4_blocks(blocks[:, 0], blocks[:, 1:]).reshape(rows.shape)
 
-    return Tensor(MXFP4, tensor.shape, read, tensor.release)
+    return Tensor(MXFP4, tensor.shape, read, tensor.release, origin=tensor.derived_origin("codes reordered"))
 
 
 def _glm4_moe_lite(metadata: Metadata) -> None:

@@ -3,11 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from qcandle.quant import codec
 from qcandle.quant.formats import F32, Format, running_form
+
+
+class Origin(NamedTuple):
+    """Identifies a tensor's bytes without reading them."""
+
+    path: str
+    state: tuple[int, ...]  # changes whenever the file does
+    part: str  # where in the file, and how it is rearranged
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +31,10 @@ class Tensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], np.ndarray] = field(repr=False)
     release: Callable[[int, int], None] = field(default=lambda start, stop: None, repr=False)
+    origin: Origin | None = field(default=None, kw_only=True)  # of a tensor whose bytes follow from one file alone
+
+    def derived_origin(self, change: str) -> Origin | None:
+        return self.origin and self.origin._replace(part=f"{self.origin.part} {change}")
 
     @staticmethod
     def from_bytes(format: Format, shape: Sequence[int], data: np.ndarray) -> "Tensor":
@@ -48,7 +61,9 @@ class Tensor:
             for part, first, last in pieces(start, stop):
                 part.release(first, last)
 
-        return Tensor(parts[0].format, (len(parts), *parts[0].shape), read, release)
+        known = all(part.origin for part in parts)
+        origin = parts[0].derived_origin(f"stacked {[part.origin for part in parts]}") if known else None
+        return Tensor(parts[0].format, (len(parts), *parts[0].shape), read, release, origin=origin)
 
     @property
     def rows(self) -> int:
@@ -74,6 +89,7 @@ class Tensor:
             (stop - start, self.columns),
             lambda first, last: self.read(start + first, start + last),
             lambda first, last: self.release(start + first, start + last),
+            origin=self.derived_origin(f"rows {start}:{stop}"),
         )
 
     def slabs(self, values: int = 1 << 21, multiple: int = 1) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,9 @@
 """Chooses a backend for a program."""
 
+import functools
 import importlib.util
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from qcandle.base import report, system
@@ -24,16 +26,20 @@ def _batch_size(program: Program, context: int, usual: int) -> int:
     return usual if program.causal else max(usual, context)
 
 
-def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None) -> Backend:
+def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None) -> Backend:
+    """By default the weights are mapped only if they do not fit."""
     from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
 
     needed, free = program.weight_bytes, system.available_memory()
-    if needed > free:
-        raise QcandleError(
-            f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free. "
-            "Close other programs, or use a smaller model or quantization."
-        )
-    return CpuBackend(program, kv_type, threads, _batch_size(program, context, MAX_TOKENS))
+    private = needed if mmap is False else sum(each.running_bytes for each in program.matrices if not each.origin)
+    shortage = f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free."
+    if private > free:
+        remedy = "Allow --mmap, close" if mmap is False else "Close"
+        raise QcandleError(f"{shortage} {remedy} other programs, or use a smaller model or quantization.")
+    if mmap is None and needed > free:
+        report.log.warning("%s It runs from mapped pages, and waits for the disk where they were evicted.", shortage)
+    batch = _batch_size(program, context, MAX_TOKENS)
+    return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free)
 
 
 def open_gpu(index: int = 0) -> "Device":
@@ -69,8 +75,9 @@ def _checked_gpu() -> "Device | None":
 
 
 def _on_gpu(
-    program: Program, gpu: "Device", layers: int | None, context: int, kv_type: KVType, threads: int | None
-) -> Backend:
+    program: Program, gpu: "Device", layers: int | None, context: int, kv_type: KVType,
+    on_cpu: Callable[[Program], Backend],
+) -> Backend:  # fmt: skip
     """The last `layers` layers and the output matrix go to the GPU; by default as many as fit."""
     from qcandle.kernels.cuda import MAX_TOKENS, CudaBackend, memory_needed
     from qcandle.kernels.cuda.device import GpuMemoryError
@@ -93,11 +100,11 @@ def _on_gpu(
     elif (layers := next(count for count in counts if count <= layers)) and needed(layers) > free:
         raise GpuMemoryError(needed(layers), free)
     if layers == 0:
-        return _on_cpu(program, context, kv_type, threads)
+        return on_cpu(program)
     if layers >= total:
         return CudaBackend(program, gpu, kv_type, batch)
     head, tail = program.split(total - layers)
-    parts = [_on_cpu(head, context, kv_type, threads), CudaBackend(tail, gpu, kv_type, batch)]
+    parts = [on_cpu(head), CudaBackend(tail, gpu, kv_type, batch)]
     return SplitBackend(program, parts)
 
 
@@ -109,11 +116,14 @@ def create_engine(
     threads: int | None = None,
     kv_type: KVType = "f16",
     gpu_layers: int | None = None,
+    mmap: bool | None = None,
 ) -> Engine:
     """`device` is auto, cpu, cuda[:N], or numpy for the reference backend."""
     threads, gpu_layers = checked_threads(threads), checked_number("gpu_layers", gpu_layers, int, 0, optional=True)
     if kv_type not in KV_TYPES:
         raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(KV_TYPES)}.")
+    if not isinstance(mmap, bool | None):
+        raise QcandleError(f"mmap must be True, False or None, not {mmap!r}.")
     if device == "numpy":
         from qcandle.kernels.reference import ReferenceBackend
 
@@ -128,9 +138,6 @@ def create_engine(
         gpu = _checked_gpu()
     else:
         gpu = open_gpu(int(device.partition(":")[2] or 0))
-    backend = (
-        _on_gpu(program, gpu, gpu_layers, context, kv_type, threads)
-        if gpu
-        else _on_cpu(program, context, kv_type, threads)
-    )
+    on_cpu = functools.partial(_on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap)
+    backend = _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(program)
     return Engine(program, backend, context)

@@ -9,6 +9,7 @@ from qcandle.jit import isa
 from qcandle.kernels.backend import Batch
 from qcandle.kernels.cpu.blocks import Blocks
 from qcandle.kernels.cpu.lowering import lower
+from qcandle.kernels.cpu.mapped import map_matrices
 from qcandle.kernels.cpu.matrix import load_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
@@ -23,13 +24,14 @@ class CpuBackend:
     device = "cpu"
 
     def __init__(
-        self, program: Program, kv_type: KVType = "f16", threads: int | None = None, max_tokens: int = MAX_TOKENS
-    ) -> None:
+        self, program: Program, kv_type: KVType = "f16", threads: int | None = None, max_tokens: int = MAX_TOKENS,
+        mapped: bool = False,
+    ) -> None:  # fmt: skip
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
         self.program, self.layout = program, StateLayout(program.states, kv_type)
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
-        matrices = load_matrices(program.matrices, self.isa, self.threads)
+        matrices = (map_matrices if mapped else load_matrices)(program.matrices, self.isa, self.threads)
         self._plan, self._owners = Plan(program, matrices, self.layout, self.isa, max_tokens), list[Op]()
         for op in program.ops:
             lower(op, self._plan)

@@ -1,6 +1,7 @@
 """Repacks a tensor into strips, at its stored width."""
 
 import functools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -64,17 +65,40 @@ class Matrix(Strips):
         self._tensor.release(first, last)
 
 
+class Matrices:
+    """Tensors' places in one run of `nbytes`, in the order in which a step reads them."""
+
+    def __init__(self, tensors: list[Tensor], isa: Isa) -> None:
+        self.of, panels = {tensor: Matrix(tensor, isa) for tensor in tensors}, STRIP // isa.lanes
+        used = sum(matrix.nbytes for matrix in self.of.values())
+        self._panel_bytes = -(-used // 4096) * 4096 + 4096 // panels  # staggered over the cache's sets
+        self.nbytes = panels * self._panel_bytes
+
+    def place(self, memory: np.ndarray) -> None:
+        for matrix in self.of.values():
+            matrix.data, memory = memory[: matrix.nbytes], memory[matrix.nbytes :]
+            matrix.panel_bytes = self._panel_bytes
+
+    def fill(self, threads: int, interval: int) -> Iterator[float]:
+        """Repacks them all. Pauses after about every `interval` bytes, and yields how many they were."""
+        jobs = [
+            functools.partial(matrix.fill, expert, *slab)
+            for tensor, matrix in self.of.items()
+            for expert in range(matrix.experts)
+            for slab in tensor.slice(0, matrix.rows).slabs(1 << 23, STRIP)
+        ]
+        step = max(len(jobs) * interval // self.nbytes, 1)
+        with ThreadPoolExecutor(threads) as executor:
+            for part in (jobs[start : start + step] for start in range(0, len(jobs), step)):
+                length = -(-len(part) // (4 * threads))  # long shares, since neighbours would both fault a page in
+                shares = (part[start : start + length] for start in range(0, len(part), length))
+                list(executor.map(lambda share: [job() for job in share], shares))
+                yield self.nbytes * len(part) / len(jobs)
+
+
 def load_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, Matrix]:
-    """All in one run of huge pages, in the order in which a step reads them."""
-    matrices, panels = {tensor: Matrix(tensor, isa) for tensor in tensors}, STRIP // isa.lanes
-    used = sum(matrix.nbytes for matrix in matrices.values())
-    panel_bytes = -(-used // 4096) * 4096 + 4096 // panels  # staggered over the cache's sets
-    memory, jobs = system.allocate(panels * panel_bytes), []
-    for tensor, matrix in matrices.items():
-        matrix.data, matrix.panel_bytes, memory = memory[: matrix.nbytes], panel_bytes, memory[matrix.nbytes :]
-        slabs = list(tensor.slice(0, matrix.rows).slabs(1 << 23, STRIP))
-        jobs += [functools.partial(matrix.fill, expert, *slab) for expert in range(matrix.experts) for slab in slabs]
-    length = -(-len(jobs) // (4 * threads)) or 1  # long shares, since neighbours would both fault a page in
-    with ThreadPoolExecutor(threads) as executor:
-        list(executor.map(lambda start: [job() for job in jobs[start : start + length]], range(0, len(jobs), length)))
-    return matrices
+    """In private memory, on huge pages."""
+    matrices = Matrices(tensors, isa)
+    matrices.place(system.allocate(matrices.nbytes))
+    list(matrices.fill(threads, matrices.nbytes))
+    return matrices.of
