@@ -49,7 +49,9 @@ class LoadedModel:
         if program not in self._engines:
             if not self._start:
                 raise QcandleError("The model is closed. Load it again.")
-            self._engines.setdefault(program, self._start(program))
+            engine = self._start(program)
+            engine.encoder = self.engine_for("encoder") if engine.encoded_width else None
+            self._engines.setdefault(program, engine)
         return self._engines[program]
 
     @forking.cached_property
@@ -142,10 +144,8 @@ def load_model(
     program, length = models.build(file, context, main)
 
     def start(name: str) -> Engine:
-        chosen = program if name == main else models.build(file, length, name)[0]
-        return create_engine(
-            chosen, length, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap
-        )
+        built = (program, length) if name == main else models.build(file, length, name)
+        return create_engine(*built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap)
 
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft is not None:

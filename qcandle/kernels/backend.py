@@ -23,6 +23,7 @@ class Span:
     outputs: int  # how many of the last ones want an output
     pages: Mapping[Group, Sequence[int]] = field(default_factory=dict)  # from position 0
     states: Sequence[int] = ()  # token `i` reads the recurrent state in `states[i]`, and writes `states[i + 1]`
+    encoded: int = 0  # positions in the fixed state
 
     @property
     def end(self) -> int:
@@ -56,6 +57,10 @@ class Batch:
         spans = (span for span in self.spans if span.outputs)
         return Batch([replace(s, tokens=s.tokens[-s.outputs :], start=s.end - s.outputs, states=()) for s in spans])
 
+    def at_fixed_end(self) -> "Batch":
+        """As cross-attention sees it: each span ends where its fixed state does, so it may start before 0."""
+        return Batch([replace(span, start=span.encoded - len(span.tokens)) for span in self.spans])
+
     def look_up(self, op: Lookup) -> np.ndarray:
         return op.rows(self.tokens if op.index == "token" else self.positions)
 
@@ -87,6 +92,10 @@ class Backend(Protocol):
 
     @property
     def blocks(self) -> BlockStorage: ...
+
+    @property
+    def fillers(self) -> Sequence["Backend"]:
+        """Between them they run `program.fill`, and write into `blocks`."""
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         """The program's outputs, as new float32 [rows, width] arrays."""

@@ -46,6 +46,7 @@ class SplitBackend:
         self.program, self.layout = program, StateLayout(program.states, parts[0].layout.kv_type)
         self._parts, self.blocks = parts, SplitBlocks(parts, self.layout)
         self.device = "+".join(part.device for part in parts)
+        self.fillers = [filler for part in parts for filler in part.fillers]
         self.max_tokens = min(part.max_tokens for part in parts)
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:

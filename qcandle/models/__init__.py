@@ -47,6 +47,8 @@ def build(file: ModelFile, context: int | None = None, program: str = "decoder")
         problem = f"the tokenizer has {len(tokens)} tokens, but the embedding has only {model.vocabulary} rows"
         raise model.settings.error(problem)
     w.context = model.default_context(w) if context is None else _checked(context, model)
+    if program == "encoder" and model.encoder_context:
+        w.context = model.encoder_context
     graph = AdaptedGraph()
     return graph.finish(**getattr(model, program)(graph, w)), w.context
 

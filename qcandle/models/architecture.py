@@ -58,6 +58,7 @@ class Architecture:
     learned_positions: ClassVar[bool] = False  # so the context cannot exceed the model's
     layer_source: ClassVar[str] = "layers.{}"  # what a checkpoint puts before the names of a layer's tensors
     ignored: ClassVar[str] = ""  # a regular expression for a checkpoint's tensors that are no part of these programs
+    encoder_context: int | None = None  # of an encoder-decoder model, if it is not the decoder's
 
     def __init__(self, settings: ConfigReader) -> None:
         self.settings = settings

@@ -1,6 +1,7 @@
 """The ops that a model's code calls. They compute nothing: they check shapes and record a program."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from qcandle.program import ops, passes
 from qcandle.program.node import Node, check_equal
 from qcandle.program.ops import Activations, Dense, Normalization, Op, Projection, Rope, Router
-from qcandle.program.program import Program
+from qcandle.program.program import ENCODED, Program
 from qcandle.program.state import KVCache, RecurrentState, whole_stripes
 from qcandle.quant.tensor import Tensor
 
@@ -28,6 +29,7 @@ class Graph:
         self._ops: list[Op] = []
         self._inputs: dict[str, Activations] = {}
         self._layer = -1
+        self._fill: Graph | None = None
 
     def record(self, kind: type[Op], widths: list[int], *fields: Any, **settings: Any) -> list[Node]:
         self._ops.append(kind(tuple(map(Activations, widths)), *fields, **settings, layer=self._layer))
@@ -41,7 +43,8 @@ class Graph:
 
     def finish(self, **outputs: Node) -> Program:
         values = {name: node.value for name, node in outputs.items()}
-        return passes.optimize(Program(tuple(self._ops), values, self._inputs))
+        program = passes.optimize(Program(tuple(self._ops), values, self._inputs))
+        return replace(program, fill=self._fill.finish()) if self._fill else program
 
     def input(self, name: str, width: int) -> Node:
         """A row for each token, which the caller supplies with each step."""
@@ -138,6 +141,19 @@ class Graph:
         scale = cache.key_size**-0.5 if scale is None else scale
         settings = (cache, scale, rope, cap, causal, sinks, bias)
         return self.record(ops.Attention, [heads * cache.value_size], *inputs, *settings)[0]
+
+    def cross_attention(self, q: Node, key: Dense, value: Dense, heads: int, scale: float | None = None) -> Node:
+        """Attends to the whole of the encoder's output. Its products with `key` and `value` are computed once."""
+        fill = self._fill = self._fill or type(self)()
+        fill._layer, encoded = self._layer, fill.input(ENCODED, key.weight.columns)
+        check_equal("the encoder's output", encoded.width, encoded.value.width)
+        k, v = fill.linears(encoded, key, value)
+        check_equal("the heads of cross-attention", 0, k.width % heads, v.width % heads)
+        check_equal("the queries and keys of cross-attention", q.width, k.width)
+        cache = KVCache(heads, k.width // heads, v.width // heads, fixed=True)
+        fill.record(ops.Attention, [], k.value, k.value, v.value, cache, 1.0)
+        scale = cache.key_size**-0.5 if scale is None else scale
+        return self.record(ops.Attention, [v.width], q.value, None, None, cache, scale, causal=False)[0]
 
     def convolution(self, x: Node, weight: np.ndarray) -> Node:
         """Causal and depthwise. `weight` is [channels, taps]."""

@@ -206,7 +206,10 @@ class HeadLinear(Op):
 
 @dataclass(eq=False, repr=False)
 class Attention(Op):
-    """Rotates q and k, appends k and v to the cache, and attends. With no k, an earlier op has filled it."""
+    """Rotates q and k, appends k and v to the cache, and attends. With no k, an earlier op has filled it.
+
+    On a fixed cache it does one or the other: with k it only appends, and has no output; without, it sees every key.
+    """
 
     q: Activations
     k: Activations | None

@@ -1,11 +1,13 @@
 """A flat list of ops, with its named inputs and outputs and the state that it keeps."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qcandle.program.ops import Activations, Attention, Embed, Experts, Lookup, Op
 from qcandle.program.state import State, StateLayout
 from qcandle.quant.tensor import Tensor
+
+ENCODED = "encoded"
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +17,7 @@ class Program:
     ops: tuple[Op, ...]
     outputs: Mapping[str, Activations]  # such as "logits". The first is the main one
     inputs: Mapping[str, Activations] = field(default_factory=dict)
+    fill: "Program | None" = None  # writes the fixed state, from rows of the encoder's output in its input `ENCODED`
 
     @staticmethod
     def of(*ops: Op) -> "Program":
@@ -34,7 +37,7 @@ class Program:
     @property
     def causal(self) -> bool:
         """Whether a sequence may be fed in pieces."""
-        return all(op.causal for op in self.ops if isinstance(op, Attention))
+        return all(op.causal or op.cache.fixed for op in self.ops if isinstance(op, Attention))
 
     @property
     def states(self) -> list[State]:
@@ -51,7 +54,7 @@ class Program:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(matrix.running_bytes for matrix in self.matrices)
+        return sum(matrix.running_bytes for matrix in self.matrices) + (self.fill.weight_bytes if self.fill else 0)
 
     def weight_bytes_per_token(self) -> int:
         """What a decode step reads of the weights."""
@@ -97,7 +100,11 @@ class Program:
         """The first `layers` layers, and the rest. The outputs of the one are the inputs of the other."""
         cut = next(index for index, op in enumerate(self.ops) if op.layer >= layers)
         passed = _numbered(list(self.live_values())[cut - 1][1])
-        return Program(self.ops[:cut], passed, self.inputs), Program(self.ops[cut:], self.outputs, passed)
+        head = Program(self.ops[:cut], passed, self.inputs, self._fill_of(range(layers)))
+        return head, Program(self.ops[cut:], self.outputs, passed, self._fill_of(range(layers, self.layers)))
+
+    def _fill_of(self, layers: range) -> "Program | None":
+        return self.fill and replace(self.fill, ops=tuple(op for op in self.fill.ops if op.layer in layers))
 
 
 def share_read(op: Op) -> float:

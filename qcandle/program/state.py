@@ -23,9 +23,11 @@ class Group:
 
     paged: bool  # a block for every `PAGE` positions; otherwise a block is the whole state after some token
     window: int | None = None  # pages that fall out of it are freed
+    fixed: bool = False  # its positions are the encoder's, and it is written once
 
 
 RECURRENT = Group(paged=False)
+FIXED = Group(paged=True, fixed=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class KVCache:
     value_size: int
     window: int | None = None  # a token sees this many positions, its own included
     latent: bool = False  # a value is the end of its key, and is not stored again
+    fixed: bool = False  # cross-attention's: `Program.fill` computes it from the encoder's output
 
     @property
     def stored_sizes(self) -> tuple[int, ...]:
@@ -44,7 +47,7 @@ class KVCache:
 
     @property
     def group(self) -> Group:
-        return Group(paged=True, window=self.window)
+        return Group(paged=True, window=self.window, fixed=self.fixed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,11 +88,15 @@ class StateLayout:
             self.offsets[state] = self.block_bytes.get(state.group, 0)
             self.block_bytes[state.group] = self.offsets[state] + self.sizes[state]
 
-    def sequence_bytes(self, length: int, step: int = 0) -> int:
-        """The most that a sequence of `length` tokens holds, if it is fed up to `step` at a time."""
+    def sequence_bytes(self, length: int, step: int = 0, encoded: int | None = None) -> int:
+        """The most that a sequence of `length` tokens holds, if it is fed up to `step` at a time.
+
+        An encoder's input has `encoded` positions: by default as many.
+        """
         total = 0
         for group, size in self.block_bytes.items():
             held = min(length, group.window + ROLLBACK + PAGE + step) if group.window else length
+            held = encoded if group.fixed and encoded is not None else held
             total += size * (-(-held // PAGE) if group.paged else 1)
         return total
 

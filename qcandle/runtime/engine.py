@@ -2,8 +2,9 @@
 
 import operator
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from qcandle.base import system
 from qcandle.base.errors import ContextError, NonFiniteError, QcandleError
 from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
 from qcandle.program.ops import Embed
-from qcandle.program.program import Program
-from qcandle.program.state import PAGE, RECURRENT, ROLLBACK
-from qcandle.runtime.sequence import Block, Sequence, thinned
+from qcandle.program.program import ENCODED, Program
+from qcandle.program.state import FIXED, PAGE, RECURRENT, ROLLBACK
+from qcandle.runtime.encoder_input import EncoderInput
+from qcandle.runtime.sequence import Block, FixedState, Sequence, thinned
 from qcandle.runtime.store import StateStore
 
 Outputs = dict[str, np.ndarray]
@@ -30,13 +32,14 @@ class Feed:
     rollback: int = 0  # afterwards the sequence can be cut back by up to this many tokens at no cost
     checkpoints: Collection[int] = ()  # lengths to which it may be cut back much later
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, width] for each of the program's
+    source: EncoderInput | None = None  # for an encoder-decoder model; read only if the sequence has no fixed state
 
     def part(self, start: int, stop: int) -> "Feed":
         if stop - start == len(self.tokens):
             return self
         later, inputs = len(self.tokens) - stop, {name: rows[start:stop] for name, rows in self.inputs.items()}
         outputs, rollback = min(stop - start, max(0, self.outputs - later)), max(0, self.rollback - later)
-        return Feed(self.sequence, self.tokens[start:stop], outputs, rollback, self.checkpoints, inputs)
+        return replace(self, tokens=self.tokens[start:stop], outputs=outputs, rollback=rollback, inputs=inputs)
 
 
 class Engine:
@@ -49,7 +52,10 @@ class Engine:
         self.inputs, self.outputs = program.inputs, program.outputs
         self.vocabulary = program.result.width  # of a decoder
         self.token_rows = min((op.table.rows for op in tables if op.index == "token"), default=1 << 31)
-        self._paged = [group for group in backend.layout.block_bytes if group.paged]
+        self._paged = [group for group in backend.layout.block_bytes if group.paged and not group.fixed]
+        self.encoder: Engine | None = None  # whoever loads an encoder-decoder model sets it
+        self.encoded_width = program.fill.inputs[ENCODED].width if program.fill else 0
+        self._fixed = weakref.WeakValueDictionary[Hashable, FixedState]()
         self._recurrent, self.causal = RECURRENT in backend.layout.block_bytes, program.causal
         assert self.causal or self.context <= backend.max_tokens
         self._lock, self._closed = threading.RLock(), False
@@ -70,7 +76,19 @@ class Engine:
         After an error or interruption each sequence holds the batches that finished, as far as it has their state. If
         the main output is not finite, the sequences that it belongs to are emptied, and `NonFiniteError` is raised.
         """
-        feeds, declared = [self._checked(feed) for feed in feeds], self.outputs
+        feeds = [self._checked(feed) for feed in feeds]
+        if self.encoded_width:
+            self._give_fixed_state([feed for feed in feeds if not feed.sequence.fixed])
+        results, broken = self._outputs(feeds, progress)
+        for index in broken:
+            feeds[index].sequence.clear()
+        if broken:
+            raise NonFiniteError
+        return [each or {n: np.empty((0, v.width), np.float32) for n, v in self.outputs.items()} for each in results]
+
+    def _outputs(self, feeds: list[Feed], progress: Callable[[float], None] | None) -> tuple[list[Outputs], set[int]]:
+        """Also the indices of the feeds whose main output is not finite."""
+        declared = self.outputs
         results: list[Outputs] = [{} for _ in feeds]
         broken, main = set(), next(iter(declared))
         for batch in self._batches(feeds):
@@ -85,11 +103,7 @@ class Engine:
                         broken.add(index)
             if progress:
                 progress(sum(len(part.tokens) for part in parts))
-        for index in broken:
-            feeds[index].sequence.truncate(0)
-        if broken:
-            raise NonFiniteError
-        return [each or {n: np.empty((0, v.width), np.float32) for n, v in declared.items()} for each in results]
+        return results, broken
 
     def step(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[np.ndarray]:
         """`run`, for the main output alone: float32 [outputs, vocabulary] for each feed."""
@@ -104,10 +118,38 @@ class Engine:
         finally:
             self.trim()
 
+    def encode(self, sources: list[EncoderInput]) -> list[FixedState]:
+        """Runs the encoder for the inputs that have no fixed state. Each lasts while anything refers to it."""
+        encoder = self.encoder
+        assert encoder and next(iter(encoder.outputs.values())).width == self.encoded_width
+        feeds = {each.key: Feed(Sequence(), each.tokens, len(each.tokens), inputs=each.inputs) for each in sources}
+        if not all(feed.tokens for feed in feeds.values()):
+            raise QcandleError("The encoder's input is empty.")
+        with self._lock:
+            self._check_open()
+            states = {key: state for key in feeds if (state := self._fixed.get(key))}
+            feeds = {key: encoder._checked(feed) for key, feed in feeds.items() if key not in states}
+            try:
+                self.store.begin_step()
+                for key, feed in feeds.items():
+                    states[key] = FixedState(key, len(feed.tokens), [])
+                    states[key].pages += (self.store.allocate(FIXED) for _ in range(0, len(feed.tokens), PAGE))
+                outputs = encoder._outputs(list(feeds.values()), None)[0]  # any NaN shows in its own sequence's logits
+                rows = [next(iter(each.values())) for each in outputs]
+                self._fill([states[key] for key in feeds], list(feeds.values()), rows)
+            except BaseException:
+                for key in feeds.keys() & states.keys():  # a traceback must not hold the blocks
+                    states[key].pages.clear()
+                raise
+            self._fixed.update(states)
+        return [states[source.key] for source in sources]
+
     def trim(self) -> None:
         """Gives back the memory of the sequences that are gone."""
         with self._lock:
             self.store.trim()
+        if self.encoder:
+            self.encoder.trim()
 
     def close(self) -> None:
         with self._lock:
@@ -115,6 +157,26 @@ class Engine:
                 self._closed = True
                 self.store.close()
                 self.backend.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise QcandleError("The model is closed. Load it again.")
+
+    def _give_fixed_state(self, feeds: list[Feed]) -> None:
+        sources = [feed.source for feed in feeds if feed.source]
+        if len(sources) < len(feeds):
+            raise QcandleError("This is an encoder-decoder model: it predicts tokens only from an encoder's input.")
+        for feed, state in zip(feeds, self.encode(sources) if sources else [], strict=True):
+            feed.sequence.fixed = state
+
+    def _fill(self, states: list[FixedState], feeds: list[Feed], rows: list[np.ndarray]) -> None:
+        """`rows` are the encoder's outputs for `feeds`."""
+        pages = [{FIXED: [page.id for page in state.pages]} for state in states]
+        for batch in self._batches(feeds):
+            spans = [Span([0] * (stop - start), start, 0, pages[index]) for index, start, stop in batch]
+            encoded = np.concatenate([rows[index][start:stop] for index, start, stop in batch])
+            for filler in self.backend.fillers:
+                filler.run(Batch(spans, {ENCODED: encoded}))
 
     def _checked(self, feed: Feed) -> Feed:
         tokens, length = _token_ids(feed.tokens), len(feed.sequence.tokens) + len(feed.tokens)
@@ -128,7 +190,7 @@ class Engine:
                 raise QcandleError(f"The input {name} must have the shape {(len(tokens), value.width)}.")
         if feed.sequence.tokens and tokens and not self.causal:
             raise QcandleError("This model is bidirectional: it reads a whole text at once, and does not decode.")
-        return Feed(feed.sequence, tokens, min(feed.outputs, len(tokens)), feed.rollback, feed.checkpoints, feed.inputs)
+        return replace(feed, tokens=tokens, outputs=min(feed.outputs, len(tokens)))
 
     def _batches(self, feeds: list[Feed]) -> list[list[tuple[int, int, int]]]:
         """The feeds cut to fit the backend's batches: each part is a feed's index and a range of its tokens."""
@@ -148,8 +210,7 @@ class Engine:
     def _run(self, feeds: list[Feed]) -> Outputs:
         inputs = {name: np.concatenate([feed.inputs[name] for feed in feeds]) for name in self.inputs}
         with self._lock:
-            if self._closed:
-                raise QcandleError("The model is closed. Load it again.")
+            self._check_open()
             try:
                 self.store.begin_step()
                 states = [self._reserve(feed) for feed in feeds]
@@ -190,7 +251,9 @@ class Engine:
             if source == states[1]:  # it is about to be written over, and an interruption would leave it half done
                 del sequence.recent[start]
         pages = {group: [page.id if page else NO_BLOCK for page in each] for group, each in sequence.pages.items()}
-        return Span(feed.tokens, start, feed.outputs, pages, states)
+        if fixed := sequence.fixed:
+            pages[FIXED] = [page.id for page in fixed.pages]
+        return Span(feed.tokens, start, feed.outputs, pages, states, encoded=fixed.length if fixed else 0)
 
     def _commit(self, feed: Feed, targets: list[Block]) -> None:
         sequence, start = feed.sequence, len(feed.sequence.tokens)

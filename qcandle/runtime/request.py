@@ -1,10 +1,11 @@
 """What the scheduler knows of a generation."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
+from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.sequence import Sequence
 
 
@@ -15,6 +16,7 @@ class Request(abc.ABC):
         """`boundaries` are the lengths at which a later prompt is likely to depart from this one."""
         self.tokens, self.prompt_length, self.sequence = prompt.copy(), len(prompt), Sequence()
         self.checkpoints = {*boundaries, len(prompt) - 1}  # the last serves the same prompt again
+        self.source: EncoderInput | None = None  # for an encoder-decoder model, whose decoder `tokens` are for
         self.frugal = False  # memory has run short, so it keeps no state that it can do without
         self.error: Exception | None = None
         self.notify: Callable[[], object] = lambda: None  # called after each change
@@ -36,6 +38,10 @@ class Request(abc.ABC):
     def unread(self) -> int:
         """Tokens that the model has yet to process."""
         return len(self.tokens) - len(self.sequence.tokens)
+
+    @property
+    def source_key(self) -> Hashable:
+        return self.source and self.source.key
 
     def start(self, sequence: Sequence) -> None:
         """Called again if it was preempted."""

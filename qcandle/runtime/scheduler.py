@@ -86,6 +86,7 @@ class Scheduler:
     def _feed(self, request: Request, count: int) -> Feed:
         start = len(request.sequence.tokens)
         feed = Feed(request.sequence, request.tokens[start : start + count], int(count == request.unread))
+        feed.source = request.source
         if self._engine.store.most_checkpoints and not request.frugal:
             feed.checkpoints = request.checkpoints | {-(-(start + 1) // CHECKPOINT_INTERVAL) * CHECKPOINT_INTERVAL}
         return feed
@@ -132,14 +133,14 @@ class Scheduler:
                 request.frugal = True
                 request.sequence.drop_checkpoints()
         elif paused := [request for request in holders if request not in stepping and request.paused]:
-            paused[0].sequence.truncate(0)
+            paused[0].sequence.clear()
         elif len(holders) > 1:
-            holders[-1].sequence.truncate(0)
+            holders[-1].sequence.clear()
             self.running = [request for request in self.running if request is not holders[-1]]
             self.waiting.appendleft(holders[-1])
             self._usable_slots = len(holders) - 1
         else:
-            holders[0].sequence.truncate(0)
+            holders[0].sequence.clear()
             holders[0].fail(error.with_traceback(None))
 
     def _admit(self) -> None:
@@ -159,14 +160,16 @@ class Scheduler:
         store, prompt = self._engine.store, request.tokens[:-1]
         with self._engine.lock:
             try:
-                store.check_fits(len(request.tokens))
+                store.check_fits(len(request.tokens), len(request.source.tokens) if request.source else 0)
             except OutOfMemoryError as error:
                 request.fail(error.with_traceback(None))
                 return
-            sequence, seen = store.prefixes.start(prompt, (other.sequence for other in self.running))
+            sequence, seen = store.prefixes.start(
+                prompt, (other.sequence for other in self.running), request.source_key
+            )
         for other in self.running:
             if other is not request and other.unread > 1 and not (other in self._followers or other.paused):
-                shared = common_length(other.tokens, prompt)
+                shared = common_length(other.tokens, prompt) if other.source_key == request.source_key else 0
                 if shared > len(other.sequence.tokens) and shared >= len(sequence.tokens) + PAGE:
                     other.checkpoints.add(shared)
                     self._followers[request] = other, shared

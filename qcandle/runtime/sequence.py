@@ -1,6 +1,6 @@
 """The tokens that a model has read, and the blocks that hold its state for them."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from qcandle.program.state import PAGE, Group
@@ -12,6 +12,15 @@ class Block:
 
     id: int
     size: int
+
+
+@dataclass(eq=False)
+class FixedState:
+    """Cross-attention's keys and values for one encoder input. Sequences share it, since it is never written again."""
+
+    key: Hashable  # the input's
+    length: int
+    pages: list[Block]
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -37,6 +46,17 @@ class Sequence:
     # Recurrent states, by the number of tokens before them.
     checkpoints: dict[int, Block] = field(default_factory=dict)  # never written again, so forks share them
     recent: dict[int, Block] = field(default_factory=dict)  # its own: the latest, and those for rolling back a draft
+    fixed: FixedState | None = None
+
+    @property
+    def source_key(self) -> Hashable:
+        """Its tokens are a prefix only for a request that has the same."""
+        return self.fixed and self.fixed.key
+
+    def clear(self) -> None:
+        """Gives up all its state."""
+        self.truncate(0)
+        self.fixed = None
 
     def reusable(self, tokens: list[int]) -> int:
         """How many of the first of `tokens` this sequence can supply."""
@@ -58,7 +78,7 @@ class Sequence:
         length = self.keepable(min(length, len(self.tokens)))
         self.checkpoint(length)
         pages = {group: pages.copy() for group, pages in self.pages.items()}
-        twin = Sequence(self.tokens.copy(), pages, 0, self.recurrent, self.checkpoints.copy())
+        twin = Sequence(self.tokens.copy(), pages, 0, self.recurrent, self.checkpoints.copy(), fixed=self.fixed)
         twin.truncate(length)
         twin.shared = -(-length // PAGE)
         self.shared = max(self.shared, twin.shared)
@@ -75,7 +95,7 @@ class Sequence:
 
     def blocks(self) -> set[Block]:
         pages = (page for pages in self.pages.values() for page in pages if page)
-        return {*pages, *self.checkpoints.values(), *self.recent.values()}
+        return {*pages, *self.checkpoints.values(), *self.recent.values(), *(self.fixed.pages if self.fixed else ())}
 
     def keepable(self, length: int) -> int:
         """The longest prefix, of at most `length` tokens, from which it could go on."""

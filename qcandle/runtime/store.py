@@ -42,10 +42,11 @@ class StateStore:
     def budget(self) -> int:
         return min(self.limit, self.held + self._storage.free_memory()) if self._storage else self.limit
 
-    def check_fits(self, length: int) -> None:
+    def check_fits(self, length: int, encoded: int = 0) -> None:
         """Refuses a sequence that would not fit even alone."""
-        if (needed := self._layout.sequence_bytes(length)) > self.held and needed > (budget := self.budget()):
-            raise _shortage(f"{length} tokens need {report.size(needed)} for their KV cache", budget)
+        needed = self._layout.sequence_bytes(length, encoded=encoded)
+        if needed > self.held and needed > (budget := self.budget()):
+            raise _shortage(f"{length + encoded} tokens need {report.size(needed)} for their KV cache", budget)
 
     def begin_step(self) -> None:
         """Free memory is read once a step, since a new block takes none until the step writes it."""

@@ -165,6 +165,20 @@ def test_sequences_share_a_step_and_a_prefix():
     assert relative_error(logits(CudaBackend(program, device())), logits(ReferenceBackend(program))) < 3e-3
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_cross_attention(monkeypatch, layers):
+    """With one layer on the GPU, each device computes its own part of the fixed state."""
+    monkeypatch.setattr(devices, "open_gpu", lambda index: device())
+
+    def backend(program):
+        return devices.create_engine(program, 100, device="cuda", gpu_layers=layers).backend
+
+    actual, expected = (programs.encoder_decoder(each, 32, 1) for each in (backend, ReferenceBackend))
+    assert len(actual.backend.fillers) == 3 - layers
+    for lengths in ([1], [3, 66]):
+        assert relative_error(*(programs.translated(each, lengths, (4, 1)) for each in (actual, expected))) < 3e-3
+
+
 def test_offloaded_layers(monkeypatch):
     monkeypatch.setattr(devices, "open_gpu", lambda index: device())
     program = programs.model(3, format=F16)

@@ -11,6 +11,7 @@ from qcandle.program.ops import Dense, Rope, Router
 from qcandle.program.state import KVCache
 from qcandle.quant.formats import F16, F32, NVFP4, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
+from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
 from tests.support.blocks import random_tensor
@@ -210,6 +211,29 @@ def model(layers=2, format=None):
         gate, up = g.linears(g.rms_norm(x, _vector(256, 9), 1e-5), gate, up)
         x = x + g.linear(silu(gate) * up, down)
     return g.finish(out=g.linear(g.rms_norm(x, _vector(256, 10), 1e-5), Dense(table)))
+
+
+def encoder_decoder(backend, width=88, heads=2):
+    """The engine of a decoder of two layers, and its encoder. `backend` makes one for a program."""
+    g = Graph()
+    x, cache = _inputs(g, width), KVCache(heads, width // heads, width // heads)
+    encoder, g = g.finish(hidden=x + g.attention(x, x, x, cache, causal=False)), Graph()
+    x = _inputs(g, width, 1)
+    for layer in g.layers(range(2)):
+        key, value = (Dense(random_tensor(F32, (width, width), 2 * layer + i), _vector(width, i)) for i in range(2))
+        x = x + g.attention(x, x, x, KVCache(heads, width // heads, width // heads))
+        x = x + g.cross_attention(x, key, value, heads)
+    decoder = g.finish(out=g.linear(x, Dense(random_tensor(F32, (VOCABULARY, width)))))
+    engine = Engine(decoder, backend(decoder), 200)
+    engine.encoder = Engine(encoder, reader := backend(encoder), reader.max_tokens)
+    return engine
+
+
+def translated(engine, lengths, steps=(70, 1, 2)):
+    """The results for encoder inputs of these lengths, decoded together so many tokens at a time."""
+    sources = {Sequence(): EncoderInput(TOKENS[length : 2 * length]) for length in lengths}
+    feeds = ([Feed(each, TOKENS[:count], 2, source=source) for each, source in sources.items()] for count in steps)
+    return np.concatenate([np.concatenate(rows) for rows in zip(*map(engine.step, feeds), strict=True)])
 
 
 def run(program, backend, pieces, tokens=TOKENS):

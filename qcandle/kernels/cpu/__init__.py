@@ -40,6 +40,9 @@ class CpuBackend:
         self._stop = weakref.finalize(self, self._pool.close)
         kv_heads = min((op.cache.heads for op in program.ops if isinstance(op, Attention)), default=1)
         self._enough_items = -(-4 * self.threads // kv_heads) if self.threads > 1 else 0
+        self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped)] if program.fill else []
+        for filler in self.fillers:
+            filler.blocks = self.blocks
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows))
@@ -65,4 +68,6 @@ class CpuBackend:
 
     def close(self) -> None:
         self._stop()
+        for filler in self.fillers:
+            filler.close()
         del self._plan, self._pool, self.blocks, self.program, self._owners, self._lookups

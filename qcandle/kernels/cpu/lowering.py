@@ -196,6 +196,8 @@ def _attention(op: ops.Attention, plan: Plan) -> None:
         runs, heads.kv, q=op.q, keys=op.k, values=op.v, angles=angles,
         batch=plan.extents[int(selected)], places=tables.places, scale=float(op.scale), **common,
     )  # fmt: skip
+    if not op.outs:
+        return
     bias = None if op.bias is None else np.pad(op.bias, ((0, 0), (attention.BIAS_MARGIN,) * 2), "edge")
     table = plan.vectors(bias, length := 1 if bias is None else bias.shape[1])
     plan.step(

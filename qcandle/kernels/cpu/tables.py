@@ -38,6 +38,7 @@ class AttentionTables:
 
     def fill(self, batch: Batch, addresses: Mapping[int, int], enough_items: int) -> int:
         batch = batch.selected() if self._selected else batch
+        batch = batch.at_fixed_end() if self._group.fixed and not self._causal else batch
         if not batch.spans:
             return 0
         self._page_lists, items, places, merges = [], [], [], []
@@ -46,7 +47,7 @@ class AttentionTables:
             pages, end = [addresses[block] for block in span.pages[self._group]], span.end
             horizon = 0 if self._causal else end - 1
             self._page_lists.append(np.array(pages + pages[-1:] * (SEGMENT // PAGE), np.int64))
-            places += [(pages[position // PAGE], position % PAGE) for position in range(span.start, end)]
+            places += [(pages[max(position, 0) // PAGE], position % PAGE) for position in range(span.start, end)]
             for start in range(span.start, end, ITEM_TOKENS):
                 tokens = min(ITEM_TOKENS, end - start)
                 first, last = max(0, start + 1 - self.reach) // SEGMENT, max(start + tokens - 1, horizon) // SEGMENT + 1

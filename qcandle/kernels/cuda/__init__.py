@@ -25,7 +25,8 @@ def memory_needed(program: Program, positions: int, kv_type: KVType, max_tokens:
     widths += [SCRATCH_ROWS, *(2 * columns for columns in {matrix.columns for matrix in program.matrices})]
     cache = state_layout(program, kv_type).sequence_bytes(positions, max_tokens)
     buffers = SCRATCH + 8 * TABLE_ENTRIES + _SMALL_BUFFERS + 4 * max_tokens * sum(map(padded, widths))
-    return sum(Matrix(tensor).nbytes for tensor in program.matrices) + cache + buffers
+    fill = memory_needed(program.fill, 0, kv_type, max_tokens) if program.fill else 0
+    return sum(Matrix(tensor).nbytes for tensor in program.matrices) + cache + buffers + fill
 
 
 class CudaBackend:
@@ -34,6 +35,9 @@ class CudaBackend:
         self._space = Workspace(device, program, kv_type, max_tokens)
         self.layout, self.blocks, self._lookups = self._space.layout, self._space.blocks, program.lookups
         self._launches: dict[Shape, list[Callable[[], None]]] = {}
+        self.fillers = [CudaBackend(program.fill, device, kv_type, max_tokens)] if program.fill else []
+        for filler in self.fillers:
+            filler.blocks = filler._space.blocks = self.blocks
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         space, outputs = self._space, {}
@@ -51,6 +55,8 @@ class CudaBackend:
         return outputs
 
     def close(self) -> None:
+        for filler in self.fillers:
+            filler.close()
         del self._space, self._launches, self.blocks, self.program, self._lookups
         self._gpu.release()
 

@@ -81,6 +81,7 @@ struct attend_arguments {
     Int interleaved;
     Int window;
     Int causal;
+    Int fixed;  // the cache holds the encoder's positions
     Int bias_reach;
     Int bias_stride;
     Int selected;  // the rows are those of the tokens that want an output
@@ -100,7 +101,7 @@ struct Token {
         const Int* entry = a.table + row * a.table_stride;
         if (a.selected) entry = a.table + entry[OUTPUT_ROW] * a.table_stride;
         position = entry[POSITION], pages = (Byte* const*)entry[a.pages_column];
-        end = a.causal ? position + 1 : entry[SPAN_END];
+        end = a.causal ? position + 1 : entry[a.fixed ? ENCODED : SPAN_END];
     }
 
     INLINE Head& cached(int at, int kv_head) const { return ((Head*)(pages[at / PAGE] + a.layer))[kv_head]; }

@@ -62,7 +62,7 @@ class Lowering:
         self.launches: list[Callable[[], None]] = []
         self._table = {"table": space.table, "table_stride": space.table_stride}
         for op in program.ops:
-            if self._count(op.outs[0]):
+            if self._count((op.outs or op.inputs)[0]):
                 self._lower(op)
 
     @functools.singledispatchmethod
@@ -253,7 +253,7 @@ class Lowering:
         offsets = 0 if op.bias is None else op.bias.shape[1]
         arguments = {
             "bias": space.vector(op.bias), "bias_reach": offsets // 2, "bias_stride": -(-offsets // STRIP) * STRIP,
-            "q": op.q, "k": op.k, "v": op.v, "out": op.outs[0], "kv_heads": cache.heads, "group": group,
+            "q": op.q, "k": op.k, "v": op.v, "out": next(iter(op.outs), None), "kv_heads": cache.heads, "group": group,
             "layer": space.layout.offsets[cache], "pages_column": len(COLUMNS) + space.groups.index(cache.group),
             "window": min(cache.window or 1 << 30, 1 << 30), "causal": op.causal, "sinks": space.vector(op.sinks),
             "partials": space.memory("partials", 4 * room * share * (wide + 2)),
@@ -261,11 +261,12 @@ class Lowering:
             "frequencies": rope and space.vector(rope.frequencies), "pairs": rope and len(rope.frequencies),
             "interleaved": rope and rope.interleaved, "magnitude": float(rope.magnitude if rope else 1),
             "appends": bool(op.k) and self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),
-            "selected": op.q.selected, **self._table,
+            "selected": op.q.selected, "fixed": cache.fixed, **self._table,
         }  # fmt: skip
-        if op.k and not self._shape.one_each:
+        if op.k and not (self._shape.one_each and op.outs):
             self._launch(source, "append", (tokens, cache.heads), 64, **arguments)
-        self._launch(source, "attend", (blocks, tokens, splits), 32 * _attention_warps(*sizes, share), **arguments)
+        if op.outs:
+            self._launch(source, "attend", (blocks, tokens, splits), 32 * _attention_warps(*sizes, share), **arguments)
 
     @_lower.register
     def _convolution(self, op: ops.Convolution) -> None:

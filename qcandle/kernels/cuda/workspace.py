@@ -17,7 +17,7 @@ from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
 
 TABLE_ENTRIES = 1 << 19
-COLUMNS = ("token", "position", "output row", "span start", "span end", "source", "target")
+COLUMNS = ("token", "position", "output row", "span start", "span end", "encoded", "source", "target")
 """As in common.cuh. The address of each paged group's list of pages follows."""
 
 
@@ -78,7 +78,7 @@ class Workspace:
                 starts.append(self.table.address + 8 * (tokens * self.table_stride + len(lists)))
                 lists += [buffers[block].address for block in span.pages[group]]
             states = [buffers[block].address for block in span.states] or [0] * (len(span.tokens) + 1)
-            rows += [(span.start, span.end, *pair, *starts) for pair in itertools.pairwise(states)]
+            rows += [(span.start, span.end, span.encoded, *pair, *starts) for pair in itertools.pairwise(states)]
         columns = zip(batch.tokens, batch.positions, batch.output_rows + [0] * (tokens - outputs), rows, strict=True)
         table = [entry for *own, rest in columns for entry in (*own, *rest)] + lists
         if len(table) > TABLE_ENTRIES:

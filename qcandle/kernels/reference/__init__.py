@@ -33,6 +33,9 @@ class ReferenceBackend:
     def __init__(self, program: Program, kv_type: KVType = "f16", max_tokens: int = 512) -> None:
         self.program, self.layout, self.max_tokens = program, StateLayout(program.states, kv_type), max_tokens
         self.blocks = Blocks()
+        self.fillers = [ReferenceBackend(program.fill, kv_type, max_tokens)] if program.fill else []
+        for filler in self.fillers:
+            filler.blocks = self.blocks
 
     @np.errstate(all="ignore")  # non-finite values are reported once, at the output
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
@@ -43,12 +46,14 @@ class ReferenceBackend:
         return {name: values[value] for name, value in self.program.outputs.items()}
 
     def close(self) -> None:
+        for filler in self.fillers:
+            filler.close()
         del self.blocks, self.program
 
     def _results(self, op: ops.Op, values: stateless.Values, batch: Batch) -> list[np.ndarray]:
         match op:
             case ops.Attention():
-                return [attention.run(op, values, batch, self.blocks.arrays, self.layout.kv_type)]
+                return attention.run(op, values, batch, self.blocks.arrays, self.layout.kv_type)
             case ops.Convolution():
                 return [recurrent.convolution(op, values, batch, self.blocks.arrays)]
             case ops.LinearAttention():

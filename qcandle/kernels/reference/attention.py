@@ -58,10 +58,11 @@ def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray
     return softmax(np.concatenate([scores, sinks], -1))[..., :-1]
 
 
-def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KVType) -> np.ndarray:
+def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KVType) -> list[np.ndarray]:
     batch = batch.selected() if op.q.selected else batch
+    batch = batch.at_fixed_end() if op.cache.fixed and not op.k else batch
     if not batch.spans:
-        return np.empty((0, op.outs[0].width), np.float32)
+        return [np.empty((0, op.outs[0].width), np.float32)]
     cache, positions, outs = op.cache, np.array(batch.positions), []
     q, entries = rotate(values[op.q], op, positions), None
     if op.k:
@@ -74,9 +75,11 @@ def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KV
             for position, entry in enumerate(entries[row : row + len(span.tokens)], span.start):
                 page = blocks[pages[position // PAGE]].setdefault(cache, np.zeros((PAGE, *entry.shape), np.float32))
                 page[position % PAGE] = entry
+        if not op.outs:
+            continue
         first = max(0, span.start + 1 - (cache.window or span.end)) // PAGE
         kept = np.concatenate([blocks[page][cache] for page in pages[first:]])[: span.end - first * PAGE]
         weights = attention_weights(op, q[row : row + len(span.tokens)], kept[..., : cache.key_size])
         mixed = weights @ kept[..., -cache.value_size :].transpose(1, 0, 2)[:, None]
         outs.append(mixed.transpose(2, 0, 1, 3).reshape(len(span.tokens), -1))
-    return np.concatenate(outs)
+    return [np.concatenate(outs)] if op.outs else []
