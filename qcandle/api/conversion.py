@@ -80,9 +80,9 @@ class Conversion:
         mix = mix or mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))
         file = open_source(path, tokenizer, **settings)
         architecture = str(file.metadata.get("general.architecture"))
+        if recipe.calibrates:  # it runs the model, so this also refuses an unknown architecture
+            models.refuse_encoder_decoder(file, "calibration", "Quantize it with -q alone.")
         if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
-            if recipe.calibrates:
-                models.identify(file)  # refuses it, since calibration runs the model
             log.warning(
                 "qcandle cannot run the architecture %.80r, so the types follow from tensor names and shapes alone, "
                 "as in llama-quantize.",

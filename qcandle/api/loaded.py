@@ -43,6 +43,7 @@ class LoadedModel:
         self._drafters, self._engines = drafters, dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
         self.generates, self.reranks, self._head = main == "decoder", SCORES in file.tensors, models.head(file)
+        self._start_token = models.identify(file).start_token
 
     def engine_for(self, program: str) -> Engine:
         """It may compile kernels, which no cached property may do."""
@@ -88,7 +89,8 @@ class LoadedModel:
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         scheduler = Scheduler(engine, self._parallel, Speculator(self._drafters) if self._drafters else None)
-        return Generator(engine, scheduler, self.tokenizer, template, SamplingSettings.recommended(self.metadata))
+        defaults = SamplingSettings.recommended(self.metadata)
+        return Generator(engine, scheduler, self.tokenizer, template, defaults, self._start_token)
 
     @forking.cached_property
     def _embedder(self) -> Embedder:
@@ -150,6 +152,8 @@ def load_model(
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft is not None:
         small = resolve.open_model(draft, threads=threads)
+        for each in (file, small):
+            models.refuse_encoder_decoder(each, "--draft", "Leave it out.")
         if not file.shares_tokens(small):
             raise QcandleError(
                 f"{small.name} cannot draft for {file.name}: their tokens differ. "

@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if not interactive and not question.strip():
         raise QcandleError("There is nothing to answer. Give a question with -p TEXT, or pipe one in.")
     with options.load_model(args, args.model) as model:
+        model.generator.check_continues("chat")
         session = Session(model.generator, changes, args.system)
         if interactive and sys.stdin is not None:
             from qcandle.cli.repl import converse

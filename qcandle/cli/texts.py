@@ -36,6 +36,8 @@ def read(
     from qcandle.text import chunks
     from qcandle.text.tokenizer import Tokenizer
 
+    for file in files:
+        models.refuse_encoder_decoder(file, "this command", "Plain text gives its decoder nothing to predict.")
     tokenizer = Tokenizer(files[0].metadata)
     length = min(args.context or chunks.LENGTH, *(models.build(file, args.context)[1] for file in files))
 

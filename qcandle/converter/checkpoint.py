@@ -28,21 +28,26 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
     """A validated model with no tokenizer. Matrices keep their stored type, and vectors are F32."""
     folder = Path(folder)
     checkpoint = read_safetensors(folder)
-    return _from_tensors(folder, checkpoint, *(_recognized(folder, checkpoint) or read_config(folder)))
+    return _from_tensors(folder, checkpoint, *(_recognized(folder / "config.json", checkpoint) or read_config(folder)))
 
 
 def from_bare_gguf(path: Path, file: ModelFile) -> ModelFile:
-    """candle's quantized files hold a checkpoint's tensors and no settings. Any other file is returned as it is."""
-    if "general.architecture" in file.metadata or not (found := _recognized(path.parent, file.tensors)):
+    """candle's quantized files hold a checkpoint's tensors and no settings. Any other file is returned as it is.
+
+    Where several share a folder, the config of `model-NAME.gguf` is `config-NAME.json`.
+    """
+    own = path.with_name(f"config{path.stem.removeprefix('model')}.json")
+    config = own if os.path.exists(own) else path.with_name("config.json")
+    if "general.architecture" in file.metadata or not (found := _recognized(config, file.tensors)):
         return file
     return _from_tensors(path, file.tensors, *found)
 
 
-def _recognized(folder: Path, tensors: dict[str, Tensor]) -> tuple[type[Architecture], ConfigReader] | None:
+def _recognized(path: Path, tensors: dict[str, Tensor]) -> tuple[type[Architecture], ConfigReader] | None:
     if not (family := next((each for each in ARCHITECTURES.values() if each.recognizes(tensors)), None)):
         return None
-    path, defaults = folder / "config.json", next(iter(family.model_types.values()))
-    config = ConfigReader(str(path), read_json(path)) if path.exists() else ConfigReader(str(folder), {})
+    defaults = next(iter(family.model_types.values()))
+    config = ConfigReader(str(path), read_json(path)) if path.exists() else ConfigReader(str(path.parent), {})
     return family, config.with_defaults(defaults)
 
 

@@ -85,8 +85,9 @@ def open_source(path: Path, tokenizer: str | os.PathLike[str] | None = None, **s
             from qcandle.converter.checkpoint import from_bare_gguf
 
             file = from_bare_gguf(path, file)
-            if not tokenizer and "general.architecture" in file.metadata and path.with_name(_WORLD_VOCABULARY).exists():
-                tokenizer = path.with_name(_WORLD_VOCABULARY)
+            if not tokenizer and (architecture := file.metadata.get("general.architecture")):
+                beside = path.with_name(_WORLD_VOCABULARY if architecture.startswith("rwkv") else "tokenizer.json")
+                tokenizer = beside if beside.exists() else None
     if tokenizer:
         replace_tokenizer(file, tokenizer)
     return file

@@ -53,6 +53,14 @@ def build(file: ModelFile, context: int | None = None, program: str = "decoder")
     return graph.finish(**getattr(model, program)(graph, w)), w.context
 
 
+def refuse_encoder_decoder(file: ModelFile, job: str, remedy: str) -> None:
+    """For the jobs that run a model over plain text."""
+    if identify(file).encoder_decoder:
+        raise QcandleError(
+            f"{file.name} is an encoder-decoder model, and {job} needs one that continues text. {remedy}"
+        )
+
+
 def tensor_shapes(metadata: Metadata, tied: bool = False) -> dict[str, tuple[int, ...]]:
     """The tensors of a model with this GGUF metadata, which must include `<architecture>.vocab_size`."""
     model = _with_settings(ModelFile("The metadata", metadata, {}))

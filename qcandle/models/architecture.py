@@ -58,7 +58,9 @@ class Architecture:
     learned_positions: ClassVar[bool] = False  # so the context cannot exceed the model's
     layer_source: ClassVar[str] = "layers.{}"  # what a checkpoint puts before the names of a layer's tensors
     ignored: ClassVar[str] = ""  # a regular expression for a checkpoint's tensors that are no part of these programs
+    encoder_decoder: ClassVar[bool] = False  # the decoder attends to the encoder's output
     encoder_context: int | None = None  # of an encoder-decoder model, if it is not the decoder's
+    start_token: int | None = None  # where the encoder reads a prompt, the decoder begins with this
 
     def __init__(self, settings: ConfigReader) -> None:
         self.settings = settings

@@ -37,6 +37,8 @@ _CLASSES = {
     "mpnet": "mpnet.MPNet",
     "nomic-bert": "nomic_bert.NomicBert",
     "gemma-embedding": "gemma.GemmaEmbedding",
+    "t5": "t5.T5",
+    "t5encoder": "t5.T5Encoder",
     "rwkv4": "rwkv4.Rwkv4",
     "rwkv5": "rwkv5.Rwkv5",
     "rwkv6": "rwkv6.Rwkv6",

@@ -3,17 +3,17 @@
 import numpy as np
 
 
-def bucketed(weights: np.ndarray, max_distance: int = 128) -> np.ndarray:
+def bucketed(weights: np.ndarray, max_distance: int = 128, bidirectional: bool = True) -> np.ndarray:
     """T5's relative position bias (Raffel et al., 2020), from `weights` [buckets, heads].
 
-    Half of the buckets are for later keys. On each side, half are for one distance each, and the rest for ranges
-    that widen logarithmically up to `max_distance`.
+    If it is `bidirectional`, half of the buckets are for later keys. On each side, half are for one distance each, and
+    the rest for ranges that widen logarithmically up to `max_distance`.
     """
-    offsets, side = np.arange(-max_distance, max_distance + 1), len(weights) // 2
+    offsets, side = np.arange(-max_distance, max_distance + 1), len(weights) // (1 + bidirectional)
     distances, exact = np.abs(offsets), side // 2
     widening = np.log2(distances.clip(exact) / exact) / np.log2(max_distance / exact) * (side - exact)
     buckets = np.where(distances < exact, distances, np.minimum(exact + widening.astype(int), side - 1))
-    return np.ascontiguousarray(weights[buckets + side * (offsets > 0)].T)
+    return np.ascontiguousarray(weights[buckets + side * bidirectional * (offsets > 0)].T)
 
 
 def symmetric_window(heads: int, radius: int) -> np.ndarray:

@@ -142,12 +142,14 @@ class Graph:
         settings = (cache, scale, rope, cap, causal, sinks, bias)
         return self.record(ops.Attention, [heads * cache.value_size], *inputs, *settings)[0]
 
-    def cross_attention(self, q: Node, key: Dense, value: Dense, heads: int, scale: float | None = None) -> Node:
-        """Attends to the whole of the encoder's output. Its products with `key` and `value` are computed once."""
+    def cross_attention(
+        self, q: Node, key: Dense, value: Dense, heads: int, scale: float | None = None, gain: float = 1.0
+    ) -> Node:
+        """Attends to all the encoder's output. Its products with `key` and `value`, times `gain`, are computed once."""
         fill = self._fill = self._fill or type(self)()
         fill._layer, encoded = self._layer, fill.input(ENCODED, key.weight.columns)
         check_equal("the encoder's output", encoded.width, encoded.value.width)
-        k, v = fill.linears(encoded, key, value)
+        k, v = (each if gain == 1 else each * gain for each in fill.linears(encoded, key, value))
         check_equal("the heads of cross-attention", 0, k.width % heads, v.width % heads)
         check_equal("the queries and keys of cross-attention", q.width, k.width)
         cache = KVCache(heads, k.width // heads, v.width // heads, fixed=True)

@@ -96,6 +96,12 @@ def test_gemma4_whose_later_layers_have_no_values(tmp_path, experts):
     compare_with_llama_quantize(tmp_path / "m.gguf", file, tried=["Q3_K_M", "Q4_0", "Q4_K_S", "Q4_K_M", "Q8_0"])
 
 
+def test_t5_whose_matrices_llama_cpp_counts_in_alphabetical_order(tmp_path):
+    settings = {"attention.relative_buckets_count": 32, "decoder_block_count": 5}
+    file = tiny_model("t5", "F16", layers=12, width=256, settings=settings)
+    compare_with_llama_quantize(tmp_path / "m.gguf", file, tried=["Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_XS"])
+
+
 def test_an_architecture_that_cannot_run_is_quantized_by_names_and_shapes(tmp_path, caplog):
     """Only some layers have values or a feed-forward network, and the other matrices are from many families."""
     source = skeleton()

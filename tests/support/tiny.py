@@ -13,18 +13,24 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.devices import create_engine
+from qcandle.runtime.encoder_input import EncoderInput
+from qcandle.runtime.engine import Feed
+from qcandle.runtime.sequence import Sequence
 
 BACKENDS = ["numpy", "cpu"] + ["cuda"] * bool(os.environ.get("QCANDLE_TEST_GPU"))
 """The devices on which every model is tested."""
 
 NATIVE = [device for device in BACKENDS if device != "numpy"]
 
-DECODERS = [name for name, family in models.ARCHITECTURES.items() if "decoder" in family.programs]
+DECODERS = [name for name, f in models.ARCHITECTURES.items() if "decoder" in f.programs and not f.encoder_decoder]
 
 _ENCODERS = ("bert", "xlm-roberta", "mpnet", "nomic_bert")  # model types
 
 TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 """More than a page of the cache, and than the windows and original contexts of the models here."""
+
+SOURCE = TOKENS[::-1] + TOKENS[:21]
+"""What T5's encoder reads."""
 
 
 def _cycled(*values):
@@ -76,11 +82,17 @@ _OWN_SETTINGS = {
 
 def logits(file, tokens=TOKENS, device="numpy", context=None):
     """Or, of a model that has no decoder, its hidden states."""
-    engine = create_engine(*models.build(file, context, models.identify(file).programs[0]), device=device)
+    family = models.identify(file)
+    programs = family.programs[: 1 + (family.start_token is not None)]
+    engine, *encoder = engines = [create_engine(*models.build(file, context, name), device=device) for name in programs]
     try:
-        return engine.logits(tokens)
+        if not encoder:
+            return engine.logits(tokens)
+        engine.encoder = encoder[0]
+        return engine.step([Feed(Sequence(), list(tokens), len(tokens), source=EncoderInput(SOURCE))])[0]
     finally:
-        engine.close()
+        for each in engines:
+            each.close()
 
 
 def tiny_model(
@@ -113,7 +125,7 @@ def tiny_model(
         "embedding_length": width,
         "feed_forward_length": hidden,
         "attention.head_count": heads,
-        "attention.head_count_kv": heads if architecture in ("gpt2", "bert", "mpnet", "nomic-bert") else kv_heads,
+        "attention.head_count_kv": heads if architecture in ("gpt2", "bert", "mpnet", "nomic-bert", "t5") else kv_heads,
         models.ARCHITECTURES[architecture].eps_key: 1e-5,
     }
     if head_size:
@@ -133,6 +145,8 @@ def tiny_model(
         weights = _random_weights(random, shape, around_one=name.endswith(".weight"))
         if name.endswith("ssm_norm.weight") and len(shape) > 1:
             weights = weights + 1
+        if re.match(r".*attn_q\.", name) and architecture.startswith("t5"):  # T5 does not scale its scores
+            weights = weights * (heads / shape[0]) ** 0.5
         if name.endswith("ssm_a"):
             weights = -np.exp(weights - 2)
         arrays = r"gate_inp|conv1d|shortconv.conv|token_types|attn_rel_b|time_mix_(first|lerp|.*\d)|ssm_(a$|d$|norm)"

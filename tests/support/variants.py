@@ -5,14 +5,14 @@ import importlib
 from pathlib import Path
 
 from tests.support import tiny
-from tests.support.families import encoders
+from tests.support.families import encoders, t5
 
 VARIANTS = {
     name: variant
     for path in sorted(Path(__file__).with_name("families").glob("*.py"))
     for name, variant in importlib.import_module(f"tests.support.families.{path.stem}").VARIANTS.items()
 }
-DECODERS = [name for name in VARIANTS if name not in ("bert", *encoders.VARIANTS)]
+DECODERS = [name for name in VARIANTS if name not in ("bert", *encoders.VARIANTS, *t5.VARIANTS)]
 
 
 @functools.cache

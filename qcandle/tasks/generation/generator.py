@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from qcandle.base import forking
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import ContextError, QcandleError
+from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.generation.conversation import fitted
@@ -33,20 +34,30 @@ class Generator:
         tokenizer: Tokenizer,
         template: ChatTemplate,
         defaults: SamplingSettings,
+        start_token: int | None = None,
     ) -> None:
+        """With a `start_token`, an encoder reads each prompt, and the decoder begins with that token."""
         if len(tokenizer) > engine.vocabulary:
             raise QcandleError(
                 f"The tokenizer has {len(tokenizer)} tokens, but the model only {engine.vocabulary}. "
                 "Pass its own with --tokenizer."
             )
         self.engine, self.scheduler, self.tokenizer = engine, scheduler, tokenizer
-        self.template, self.defaults = template, defaults
+        self.template, self.defaults, self.start_token = template, defaults, start_token
 
     @functools.cached_property
     def _vocabulary(self) -> "Vocabulary":
         from qcandle.tasks.generation.grammar import Vocabulary
 
         return Vocabulary(self.tokenizer)
+
+    def check_continues(self, job: str) -> None:
+        """Refuses what only a model that continues its prompt can do."""
+        if self.start_token is not None:
+            raise QcandleError(
+                f"This is an encoder-decoder model, and {job} needs one that continues text. "
+                "Give it a plain prompt with `qcandle run`, `Model.generate` or /v1/completions."
+            )
 
     def job(self, prompt: Prompt, settings: SamplingSettings) -> Job:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
@@ -55,6 +66,7 @@ class Generator:
 
     def chat_job(self, messages: Any, settings: SamplingSettings) -> Job:
         """A chat that is too long loses its oldest turns."""
+        self.check_continues("chat")
         ids = fitted(messages, self.template, self.engine.context, settings.max_tokens)
         return self.job_from_ids(ids, settings, reply=True)
 
@@ -94,8 +106,11 @@ class Generator:
 
             grammar = f"start: {json_rule(settings.json_schema)}"
         matcher = self._vocabulary.matcher(grammar) if grammar else None
-        decoder = self.tokenizer.decoder(() if reply else ids[-8:], special)
-        return Job(ids, settings, self.engine.context, decoder, self.tokenizer, matcher)
+        source, ids = (None, ids) if self.start_token is None else (EncoderInput(ids), [self.start_token])
+        decoder = self.tokenizer.decoder(() if reply or source else ids[-8:], special)
+        job = Job(ids, settings, self.engine.context, decoder, self.tokenizer, matcher)
+        job.source = source
+        return job
 
     def complete(self, jobs: list[Job]) -> list[Completion]:
         try:
