@@ -172,6 +172,11 @@ class Machine(Code):
         products = a.view(I16).to(I32) * b.view(I16).to(I32)
         return products.pick(range(0, 2 * self.lanes, 2)) + products.pick(range(1, 2 * self.lanes, 2))
 
+    def add_dot_words(self, total: Value, a: Value, b: Value) -> Value:
+        if self.isa.dot == "vnni":
+            return self.call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", self.ints, total, a, b)
+        return total + self.dot_words(a, b)
+
     def lookup(self, table: tuple[int, ...], indices: Value) -> Value:
         """Replaces each byte by its entry in a table of at most 16."""
         kind, index = I8.of(4 * self.lanes), indices.view(I8)

@@ -15,6 +15,7 @@ STRIPE = 32
 
 KVType = Literal["f16", "q8_0"]
 KV_TYPES: tuple[KVType, ...] = ("f16", "q8_0")
+Storage = Literal[KVType, "i16"]
 
 
 @dataclass(frozen=True)
@@ -65,28 +66,36 @@ def whole_stripes(values: int) -> int:
     return -(-values // STRIPE) * STRIPE
 
 
-def head_page_bytes(size: int, kv_type: KVType, padding: int) -> int:
-    """One head's keys, or values, in one page. q8_0 has a float16 scale for every 32 values."""
+def head_page_bytes(size: int, storage: Storage, padding: int) -> int:
+    """One head's keys, or values, in one page. q8_0 has a 16-bit scale for every 32 values, and i16 one for all."""
     padded = -(-size // padding) * padding
-    return PAGE * (2 * padded if kv_type == "f16" else padded + 2 * -(-size // 32))
+    return PAGE * {"f16": 2 * padded, "i16": 2 * padded + 2, "q8_0": padded + 2 * -(-size // 32)}[storage]
 
 
 class StateLayout:
-    """Where each state lies in the blocks of its group. A backend pads each head to a multiple of `padding`."""
+    """Where each state lies in the blocks of its group. A backend pads each head to a multiple of `padding`.
 
-    def __init__(self, states: Iterable[State], kv_type: KVType = "f16", padding: int = 16) -> None:
-        self.kv_type = kv_type
+    With `words`, it holds the 16 bits of f16 as scaled integers, unless a cache is latent.
+    """
+
+    def __init__(
+        self, states: Iterable[State], kv_type: KVType = "f16", padding: int = 16, words: bool = False
+    ) -> None:
+        self.kv_type, self._words = kv_type, words
         self.offsets: dict[State, int] = {}
         self.sizes: dict[State, int] = {}
         self.block_bytes: dict[Group, int] = {}
         for state in states:
             if isinstance(state, KVCache):
-                sizes = (head_page_bytes(size, kv_type, padding) for size in state.stored_sizes)
+                sizes = (head_page_bytes(size, self.storage(state), padding) for size in state.stored_sizes)
                 self.sizes[state] = state.heads * sum(sizes)
             else:
                 self.sizes[state] = -(-4 * state.values // 64) * 64
             self.offsets[state] = self.block_bytes.get(state.group, 0)
             self.block_bytes[state.group] = self.offsets[state] + self.sizes[state]
+
+    def storage(self, cache: KVCache) -> Storage:
+        return "i16" if self._words and self.kv_type == "f16" and not cache.latent else self.kv_type
 
     def sequence_bytes(self, length: int, step: int = 0, encoded: int | None = None) -> int:
         """The most that a sequence of `length` tokens holds, if it is fed up to `step` at a time.

@@ -21,11 +21,12 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
-def check(program, pieces, tolerance, kv_type="f16", tokens=programs.TOKENS):
+def check(program, pieces, tolerance, kv_type="f16", tokens=programs.TOKENS, **settings):
     """Close to the numpy backend, and the same bits at once on one thread as in pieces on three."""
-    whole = programs.run(program, CpuBackend(program, kv_type, 1, sum(pieces)), [sum(pieces)], tokens)
+    whole = programs.run(program, CpuBackend(program, kv_type, 1, sum(pieces), **settings), [sum(pieces)], tokens)
     assert relative_error(whole, programs.expected(program, sum(pieces), kv_type, tokens)) < tolerance
-    assert np.array_equal(programs.run(program, CpuBackend(program, kv_type, 3, max(pieces)), pieces, tokens), whole)
+    backend = CpuBackend(program, kv_type, 3, max(pieces), **settings)
+    assert np.array_equal(programs.run(program, backend, pieces, tokens), whole)
 
 
 @each_format
@@ -60,10 +61,20 @@ def test_norms_activations_and_sums(center, activation):
     check(programs.feed_forward(center, activation), [1, 4, 20], 1e-5)
 
 
+PIECES = [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30]
+
+
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("name", programs.ATTENTIONS)
 def test_attention(name, kv_type):
-    check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 1, 189, 5, 1, 300, 1, 7, 30], 2e-4, kv_type)
+    check(programs.attention(**programs.ATTENTIONS[name]), PIECES, 2e-4, kv_type)
+
+
+@pytest.mark.parametrize("name", [name for name in programs.ATTENTIONS if "latent" not in name])
+def test_attention_in_int16(name, instruction_set):
+    if instruction_set.family != "x86":
+        pytest.skip("only x86 has it")
+    check(programs.attention(**programs.ATTENTIONS[name]), PIECES, 8e-4, words=True)
 
 
 @pytest.mark.parametrize("backend", [ReferenceBackend, CpuBackend])

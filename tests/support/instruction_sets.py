@@ -35,6 +35,8 @@ def _emulating(call):
             return _by_halves(k, "llvm.x86.avx2.pshuf.b", I8.of(32), *operands)
         if "pmaddw" in name:
             return _by_halves(k, "llvm.x86.avx2.pmadd.wd", I32.of(8), *operands)
+        if "vpdpwssd" in name:
+            return operands[0] + k.dot_words(*operands[1:])
         total, unsigned, signed = operands[0], operands[1].view(I16), operands[2].view(I16)
         for a, b in ((unsigned & 255, (signed << 8).shift_signed(8)), (unsigned >> 8, signed.shift_signed(8))):
             total += k.dot_words(a, b)

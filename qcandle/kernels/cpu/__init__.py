@@ -13,11 +13,17 @@ from qcandle.kernels.cpu.mapped import map_matrices
 from qcandle.kernels.cpu.matrix import load_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
-from qcandle.program.ops import Attention, Op
+from qcandle.program.ops import Op
 from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
+from qcandle.quant.formats import F32
 
 MAX_TOKENS = 256
+
+
+def _uses_words(program: Program, instructions: isa.Isa) -> bool:
+    """x86 multiplies int16 twice as fast as float32. An F32 model is a reference, and keeps to numpy's arithmetic."""
+    return instructions.family == "x86" and any(matrix.format is not F32 for matrix in program.matrices)
 
 
 class CpuBackend:
@@ -25,11 +31,12 @@ class CpuBackend:
 
     def __init__(
         self, program: Program, kv_type: KVType = "f16", threads: int | None = None, max_tokens: int = MAX_TOKENS,
-        mapped: bool = False,
+        mapped: bool = False, words: bool | None = None,
     ) -> None:  # fmt: skip
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
-        self.program, self.layout = program, StateLayout(program.states, kv_type)
+        words = _uses_words(program, self.isa) if words is None else words
+        self.program, self.layout = program, StateLayout(program.states, kv_type, words=words)
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
         matrices = (map_matrices if mapped else load_matrices)(program.matrices, self.isa, self.threads)
         self._plan, self._owners = Plan(program, matrices, self.layout, self.isa, max_tokens), list[Op]()
@@ -38,9 +45,7 @@ class CpuBackend:
             self._owners += [op] * (len(self._plan.steps) - len(self._owners))
         self._pool = Pool(self.isa, self.threads, self._plan.steps, self._plan.scratch)
         self._stop = weakref.finalize(self, self._pool.close)
-        kv_heads = min((op.cache.heads for op in program.ops if isinstance(op, Attention)), default=1)
-        self._enough_items = -(-4 * self.threads // kv_heads) if self.threads > 1 else 0
-        self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped)] if program.fill else []
+        self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped, words)] if program.fill else []
         for filler in self.fillers:
             filler.blocks = self.blocks
 
@@ -55,7 +60,7 @@ class CpuBackend:
         for value, given in batch.supplied(self.program.inputs, self._lookups).items():
             plan.buffer(value)[: sizes[value.selected], : value.width] = given
         counts = [
-            count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, self._enough_items)
+            count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, self.threads)
             for count in plan.counts.values()
         ]
         if self.timings is None:

@@ -8,7 +8,7 @@ import numpy as np
 from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linear, product, recurrent, rows
 from qcandle.kernels.cpu.panels import Encoding, encoding_for
 from qcandle.kernels.cpu.plan import Plan
-from qcandle.kernels.cpu.tables import AttentionTables, RecurrentTables
+from qcandle.kernels.cpu.tables import SPARE_PARTIALS, AttentionTables, RecurrentTables
 from qcandle.kernels.layout import SLAB
 from qcandle.program import ops
 from qcandle.program.ops import Normalization, Projection
@@ -176,39 +176,30 @@ def _experts(op: ops.Experts, plan: Plan) -> None:
 @lower.register
 def _attention(op: ops.Attention, plan: Plan) -> None:
     cache, isa, selected = op.cache, plan.isa, op.q.selected
-    keys, values = (kv_cache.Part(size, plan.layout.kv_type) for size in (cache.key_size, cache.value_size))
-    groups = cache.heads
-    if cache.latent:  # all the query heads share one key, so groups of at least 8 give the threads their tasks
-        groups = max(count for count in range(1, max(op.heads // 8, 1) + 1) if op.heads % count == 0)
-    heads = kv_cache.Heads(keys, values, groups, op.heads // groups, cache.latent)
-    tables, items = plan.tables(AttentionTables, cache.group, op.causal, selected)
-    runs = plan.count(("token runs", selected), lambda *sizes: -(-sizes[selected] // kv_cache.TOKEN_RUN))
+    keys, values = (kv_cache.Part(size, plan.layout.storage(cache)) for size in (cache.key_size, cache.value_size))
+    heads = kv_cache.Heads(keys, values, cache.heads, op.heads // cache.heads, cache.latent)
+    tables, _ = plan.tables(AttentionTables, cache.group, op.causal, selected, heads.kv, heads.group)
     pairs, angles = len(op.rope.frequencies) if op.rope else 0, None
     if op.rope:
         memory = plan.memory((op.rope, selected), 8 * pairs * plan.max_tokens)
         angles = plan.angles[op.rope, selected] = memory.view(np.float32).reshape(-1, 2, pairs)
-    queries = plan.memory("queries", 4 * plan.max_tokens * op.q.width)
-    partials = plan.memory("partials", tables.partials * op.heads * attention.partial_size(heads))
-    common = {"queries": queries, "capacity": plan.max_tokens, "layer": plan.layout.offsets[cache]}
-    plan.reserve_scratch(attention.scratch_size(heads))
-    plan.step(
-        "rope and cache", kv_cache.append(isa, heads, pairs, bool(op.rope and op.rope.interleaved), op.k is not None),
-        runs, heads.kv, q=op.q, keys=op.k, values=op.v, angles=angles,
-        batch=plan.extents[int(selected)], places=tables.places, scale=float(op.scale), **common,
-    )  # fmt: skip
-    if not op.outs:
-        return
     bias = None if op.bias is None else np.pad(op.bias, ((0, 0), (attention.BIAS_MARGIN,) * 2), "edge")
-    table = plan.vectors(bias, length := 1 if bias is None else bias.shape[1])
-    plan.step(
-        "attention", attention.attend(isa, heads, bool(op.cap), bias is not None), items, heads.kv, items=tables.items,
-        item_count=tables.item_count, partials=partials, window=tables.reach, cap=float(op.cap), bias=table,
-        bias_stride=table.strides[0], bias_center=length // 2, **common,
-    )  # fmt: skip
-    plan.step(
-        "attention", attention.finish(isa, heads, op.sinks is not None), plan.per_row(op.q), partials=partials,
-        merges=tables.merges, sinks=plan.vectors(op.sinks, op.heads), out=op.outs[0],
-    )  # fmt: skip
+    biases, sinks = plan.vectors(bias, length := 1 if bias is None else bias.shape[1]), op.sinks is not None
+    rotation = kv_cache.Rotation(pairs, bool(op.rope and op.rope.interleaved))
+    features = attention.Features(rotation, bool(op.k), bool(op.cap), bias is not None, sinks)
+    kernel = attention.attend(isa, heads, features)
+    partials = plan.memory("partials", SPARE_PARTIALS * op.heads * attention.partial_size(heads))
+    common = {"partials": partials, "sinks": plan.vectors(op.sinks, op.heads), "out": (*op.outs, None)[0]}
+    plan.reserve_scratch(attention.scratch_size(heads))
+    for label, table in [("rope and cache", tables.stores)] * bool(op.k) + [("attention", tables.items)] * len(op.outs):
+        plan.step(
+            label, kernel, plan.rows_of(table), heads.kv, items=table.rows, item_count=table.count, q=op.q, keys=op.k,
+            values=op.v, angles=angles, layer=plan.layout.offsets[cache], scale=float(op.scale), window=tables.reach,
+            cap=float(op.cap), bias=biases, bias_stride=biases.strides[0], bias_center=length // 2, **common,
+        )  # fmt: skip
+    if op.outs:
+        kernel = attention.finish(isa, heads, sinks)
+        plan.step("attention", kernel, plan.rows_of(tables.merges), op.heads, merges=tables.merges.rows, **common)
 
 
 def _scan(plan: Plan, op: ops.Op, label: str, kernel: Any, tasks: int, **arguments: Any) -> None:

@@ -12,7 +12,7 @@ from qcandle.kernels.cpu import linear
 from qcandle.kernels.cpu.matrix import Matrix
 from qcandle.kernels.cpu.pool import Step
 from qcandle.kernels.cpu.rows import row_stride
-from qcandle.kernels.cpu.tables import Tables, integers
+from qcandle.kernels.cpu.tables import Table, Tables, integers
 from qcandle.program.ops import Activations, Operand, Rope
 from qcandle.program.program import Program
 from qcandle.program.state import StateLayout
@@ -84,6 +84,10 @@ class Plan:
         """Counts `times` tasks for each row of `value`."""
         selected = value.selected
         return self.count((selected, times, at_most), lambda *sizes: min(sizes[selected] * times, at_most))
+
+    def rows_of(self, table: Table) -> int:
+        """Counts a task for each row of one of the tables that `tables` has given."""
+        return self.count(table, lambda *sizes: len(table))
 
     def tables(self, kind: Callable[..., Tables], *settings: Hashable) -> tuple[Any, int]:
         """The tables of this kind and settings, and the number of their count."""

@@ -1,5 +1,6 @@
 """The data that tells the recorded steps what a batch holds."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Protocol
@@ -8,11 +9,13 @@ import numpy as np
 
 from qcandle.base import system
 from qcandle.kernels.backend import Batch
-from qcandle.kernels.cpu.attention import SEGMENT, TILE, Item
+from qcandle.kernels.cpu.attention import ITEM_ROWS, WHOLE, Item
+from qcandle.kernels.cpu.attention_tile import SEGMENT, TILE
 from qcandle.program.state import PAGE, Group
 
-ITEM_TOKENS = 4 * TILE
-SPARE_PARTIALS = 512  # for contexts that are split across threads
+SHORT_SPAN = 24  # tokens, up to which a context may be split across threads
+SPARE_PARTIALS = 1024  # tokens' results, for such contexts
+STORED_RUN = 32  # positions per item that only appends: whole cache lines of a dimension's keys
 NO_WINDOW = 1 << 30
 
 
@@ -21,46 +24,83 @@ def integers(*shape: int) -> np.ndarray:
 
 
 class Tables(Protocol):
-    def fill(self, batch: Batch, addresses: Mapping[int, int], enough_items: int) -> int:
+    def fill(self, batch: Batch, addresses: Mapping[int, int], threads: int) -> int:
         """Describes a batch, given its blocks' addresses, and returns the number of items of work."""
 
 
-class AttentionTables:
-    """For all the layers of one group. Short spans are split by segment if there would be too few items."""
+class Table:
+    """Rows of integers, and their count, where kernels can read them."""
 
-    def __init__(self, max_tokens: int, group: Group, causal: bool, selected: bool) -> None:
-        self._selected = selected
-        self._group, self._causal, self.reach = group, causal, min(group.window or NO_WINDOW, NO_WINDOW)
-        self.partials = max_tokens + SPARE_PARTIALS
-        self.places, self.merges = integers(max_tokens, 2), integers(max_tokens, 3)
-        self.items, self.item_count = integers(self.partials, len(Item._fields)), integers(1)
+    def __init__(self, capacity: int, width: int) -> None:
+        self.rows, self.count, self._length = integers(capacity, width), integers(1), 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def set(self, rows: list[tuple[int, ...]]) -> None:
+        if rows:
+            self.rows[: len(rows)] = rows
+        self.count[0] = self._length = len(rows)
+
+
+class AttentionTables:
+    """For all the layers of one group and one shape.
+
+    Rows are split into items. A short span is split by segment first, since that reads no key twice. If a span's rows
+    are split, its keys are appended in an earlier step, by the items in `stores`.
+    """
+
+    def __init__(self, max_tokens: int, group: Group, causal: bool, selected: bool, kv: int, members: int) -> None:
+        self._group, self._causal, self._selected, self._kv, self._members = group, causal, selected, kv, members
+        self.reach = min(group.window or NO_WINDOW, NO_WINDOW)
+        self.items = Table((max_tokens + SPARE_PARTIALS) * members, len(Item._fields))
+        self.stores, self.merges = Table(max_tokens, len(Item._fields)), Table(max_tokens, 4)
         self._page_lists: list[np.ndarray] = []
 
-    def fill(self, batch: Batch, addresses: Mapping[int, int], enough_items: int) -> int:
+    def fill(self, batch: Batch, addresses: Mapping[int, int], threads: int) -> int:
         batch = batch.selected() if self._selected else batch
         batch = batch.at_fixed_end() if self._group.fixed and not self._causal else batch
-        if not batch.spans:
-            return 0
-        self._page_lists, items, places, merges = [], [], [], []
-        partial, spare = 0, SPARE_PARTIALS if len(batch.spans) < enough_items else 0
-        for span, row in batch.placed_spans():
-            pages, end = [addresses[block] for block in span.pages[self._group]], span.end
-            horizon = 0 if self._causal else end - 1
+        members, partial, self._page_lists = self._members, 0, []
+        items, stores, merges = (list[tuple[int, ...]]() for _ in range(3))
+        wanted = -(-4 * threads // self._kv) if threads > 1 else 1
+        spare = SPARE_PARTIALS * members if len(batch.spans) < wanted else 0
+        for span, token in batch.placed_spans():
+            pages = [addresses[block] for block in span.pages[self._group]]
             self._page_lists.append(np.array(pages + pages[-1:] * (SEGMENT // PAGE), np.int64))
-            places += [(pages[max(position, 0) // PAGE], position % PAGE) for position in range(span.start, end)]
-            for start in range(span.start, end, ITEM_TOKENS):
-                tokens = min(ITEM_TOKENS, end - start)
-                first, last = max(0, start + 1 - self.reach) // SEGMENT, max(start + tokens - 1, horizon) // SEGMENT + 1
-                ranges, extra = [(first, last)], (last - first - 1) * tokens
-                if len(span.tokens) <= ITEM_TOKENS and extra <= spare:
-                    ranges, spare = [(segment, segment + 1) for segment in range(first, last)], spare - extra
-                merges += [(partial + token, len(ranges), tokens) for token in range(tokens)]
-                head = (self._page_lists[-1].ctypes.data, row + start - span.start, tokens, start, horizon)
-                items += [(*head, *segments, partial + index * tokens) for index, segments in enumerate(ranges)]
-                partial += len(ranges) * tokens
-        self.places[: len(places)], self.merges[: len(merges)], self.items[: len(items)] = places, merges, items
-        self.item_count[0] = len(items)
+            start, end, origin = span.start, span.end, span.start - token
+            head, horizon = (self._page_lists[-1].ctypes.data, origin), 0 if self._causal else end - 1
+            row, rows, (first, last) = token * members, (end - start) * members, self._segments(start, end - 1, horizon)
+            short = end - start <= SHORT_SPAN
+            parts = last - first if short and partial + (last - first) * rows <= spare else 1
+            if short:
+                height = -(-rows // -(-threads // (self._kv * len(batch.spans) * parts)))
+            else:
+                height = max(TILE, len(batch.tokens) * members // wanted)
+            height = min(ITEM_ROWS, height if height < TILE else -(-height // TILE) * TILE)
+            if height < rows or (self._group.fixed and self._causal):  # the latter is only filled
+                cuts = [start, *range(start // STORED_RUN * STORED_RUN + STORED_RUN, end, STORED_RUN), end]
+                stores += [(*head, a - origin, b - origin, 0, 0, 0, 0, 0, WHOLE) for a, b in itertools.pairwise(cuts)]
+            for top in range(row, row + rows, height):
+                own = top, min(height, row + rows - top), horizon
+                if parts == 1:
+                    segments = self._segments(origin + top // members, origin + (top + own[1] - 1) // members, horizon)
+                    items.append((*head, token, token if height < rows else end - origin, *own, *segments, WHOLE))
+                    continue
+                for segment in range(first, last):
+                    low, high = max(start, segment * SEGMENT), min(end, (segment + 1) * SEGMENT)
+                    stored = (0, 0) if height < rows else (low - origin, high - origin)
+                    place = partial + (segment - first) * rows + top - row
+                    items.append((*head, *stored, *own, segment, segment + 1, place))
+            if parts > 1:
+                merges += [(token + index, partial + index * members, parts, rows) for index in range(end - start)]
+                partial += parts * rows
+        for table, entries in ((self.items, items), (self.stores, stores), (self.merges, merges)):
+            table.set(entries)
         return len(items)
+
+    def _segments(self, first: int, last: int, horizon: int) -> tuple[int, int]:
+        """The range that the tokens at these positions, and those between, see."""
+        return max(0, first + 1 - self.reach) // SEGMENT, max(last, horizon) // SEGMENT + 1
 
 
 class RecurrentTables:
@@ -69,7 +109,7 @@ class RecurrentTables:
     def __init__(self, max_tokens: int) -> None:
         self.spans, self.states = integers(max_tokens, 2), integers(max_tokens, 2)
 
-    def fill(self, batch: Batch, addresses: Mapping[int, int], enough_items: int) -> int:
+    def fill(self, batch: Batch, addresses: Mapping[int, int], threads: int) -> int:
         for index, (span, row) in enumerate(batch.placed_spans()):
             stop, states = row + len(span.tokens), [addresses[block] for block in span.states]
             self.spans[index] = row, stop
