@@ -70,10 +70,8 @@ def test_attention(name, kv_type):
     check(programs.attention(**programs.ATTENTIONS[name]), PIECES, 2e-4, kv_type)
 
 
-@pytest.mark.parametrize("name", [name for name in programs.ATTENTIONS if "latent" not in name])
-def test_attention_in_int16(name, instruction_set):
-    if instruction_set.family != "x86":
-        pytest.skip("only x86 has it")
+@pytest.mark.parametrize("name", ["grouped", "window and cap", "ragged head", "narrow values and sinks"])
+def test_attention_in_int16(name):
     check(programs.attention(**programs.ATTENTIONS[name]), PIECES, 8e-4, words=True)
 
 
@@ -86,9 +84,10 @@ def test_a_shared_cache_is_read_only_for_the_tokens_that_want_an_output(backend)
     assert relative_error(programs.last_rows(program, backend(program)), wanted) <= 1e-6 * (backend is not CpuBackend)
 
 
-def test_latent_attention_ignores_what_new_pages_hold(monkeypatch):
+@pytest.mark.parametrize(("name", "tolerance"), [("latent", 2e-4), ("ragged head", 8e-4)])
+def test_attention_ignores_what_new_pages_hold(monkeypatch, name, tolerance):
     monkeypatch.setattr(blocks, "system", SimpleNamespace(**vars(system) | {"allocate": _full_of_nan}))
-    check(programs.attention(**programs.ATTENTIONS["latent"]), [1, 2, 60, 1, 7], 2e-4)
+    check(programs.attention(**programs.ATTENTIONS[name]), [1, 2, 60, 1, 7], tolerance, words=True)
 
 
 def _full_of_nan(size):

@@ -150,10 +150,10 @@ def test_no_tokens_give_no_logits(engine):
 
 
 def large_activations(through_cache):
-    g = Graph()
+    g, large = Graph(), 1e20 if through_cache else 1e6  # an int16 cache has scales, and so a wider range than float16
     x = g.embed(
         Tensor.from_floats(
-            np.random.default_rng(0).normal(0, 1, (71, 64)) * np.where(np.arange(71) == 9, 1e6, 1)[:, None]
+            np.random.default_rng(0).normal(0, 1, (71, 64)) * np.where(np.arange(71) == 9, large, 1)[:, None]
         )
     )
     return g.finish(

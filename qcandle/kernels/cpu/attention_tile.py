@@ -77,11 +77,11 @@ class Tile:
         """For a query that sees the positions from `first` to `last`. It finds the row's peak too."""
         k, kind, begin = self.k, F32.of(self._step), self._score(row, self._start)
         end = begin + (self._stop - self._start) * 4
-        with k.when((first > self._start) | (last + 1 < self._stop) | (adjust is not None)):
-            with k.loop(self._start, self._stop, self._step) as key:
-                address, keys = self._score(row, key), k.constant(I32.of(self._step), range(self._step)) + key.to(I32)
-                scores = adjust(k.load(address, kind), key) if adjust else k.load(address, kind)
-                k.store(address, ((keys >= first.to(I32)) & (keys <= last.to(I32))).where(scores, float("-inf")))
+        needed = (first > self._start) | (last + 1 < self._stop) | (adjust is not None)
+        with k.when(needed), k.loop(self._start, self._stop, self._step) as key:
+            address, keys = self._score(row, key), k.constant(I32.of(self._step), range(self._step)) + key.to(I32)
+            scores = adjust(k.load(address, kind), key) if adjust else k.load(address, kind)
+            k.store(address, ((keys >= first.to(I32)) & (keys <= last.to(I32))).where(scores, float("-inf")))
         peaks = k.variable(k.constant(kind, EMPTY))
         with k.loop(begin, end, 4 * self._step) as address:
             peaks.value = k.load(address, kind).max(peaks.value)
