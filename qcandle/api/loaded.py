@@ -38,6 +38,7 @@ class LoadedModel:
         template: tuple[Any, Any],
     ) -> None:  # fmt: skip
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
+        self.file_bytes = file.file_bytes
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
         self._parallel, self._template = parallel, template
         self._drafters, self._engines = drafters, dict[str, Engine]()

@@ -45,9 +45,9 @@ def text_argument(argument: str) -> str:
     return argument
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, threads: Callable[[str], object] = int) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
+    add("-t", "--threads", type=threads, metavar="N", help="CPU threads (default: the physical cores)")
     add("-c", "--context", type=int, metavar="N", help="most tokens in a sequence (default: the model's own)")
     add("--device", default="auto", help="auto (default), cpu or cuda[:N]")
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")

@@ -52,7 +52,7 @@ class Reader:
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise QcandleError(f"Cannot read {self.path}: {error.strerror}. Check the path and its rights.") from None
-        self._file = os.path.abspath(path), (status.st_ino, status.st_size, status.st_mtime_ns)
+        self._file = os.path.abspath(path), status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns)
 
     @property
     def left(self) -> int:

@@ -18,6 +18,12 @@ class ModelFile:
     metadata: Metadata
     tensors: dict[str, Tensor]
 
+    @property
+    def file_bytes(self) -> int:
+        """The size of the files that the tensors are in, or of the tensors if they are in none."""
+        sizes = {origin.path: origin.size for tensor in self.tensors.values() if (origin := tensor.origin)}
+        return sum(sizes.values()) or sum(tensor.nbytes for tensor in self.tensors.values())
+
     def shares_tokens(self, other: "ModelFile") -> bool:
         """Models of one family, and the files of two converters, may differ in padding and a few control tokens."""
         ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", []) for file in (self, other))

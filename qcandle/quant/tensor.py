@@ -15,6 +15,7 @@ class Origin(NamedTuple):
     """Identifies a tensor's bytes without reading them."""
 
     path: str
+    size: int
     state: tuple[int, ...]  # changes whenever the file does
     part: str  # where in the file, and how it is rearranged
 
