@@ -126,11 +126,12 @@ def prefer_huge_pages(mapping: mmap.mmap, *extent: int) -> None:
             mapping.madvise(mmap.MADV_HUGEPAGE, *extent)
 
 
-def map_file(path: Path) -> np.ndarray:
+def map_file(path: Path, huge_pages: bool) -> np.ndarray:
     """Its bytes, read-only."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    prefer_huge_pages(mapping)
+    if huge_pages:
+        prefer_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
 
 
@@ -166,6 +167,11 @@ def yield_function() -> int:
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def advise_function() -> int:
+    """The address of `madvise`; 0 on Windows, which has none."""
+    return 0 if sys.platform == "win32" else ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 
 
 def renew_lock_after_fork(owner: object, make: Callable[[], object]) -> None:

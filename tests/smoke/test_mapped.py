@@ -1,5 +1,7 @@
 """Running from a repacked copy in the cache."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import subprocess
@@ -62,6 +64,19 @@ def test_a_model_that_does_not_fit_is_mapped_unless_that_is_refused(path, monkey
     assert "runs from mapped pages" in caplog.text
     with pytest.raises(qcandle.QcandleError, match=r"needs .* only .* Allow --mmap"):
         logits(path, mmap=False)
+
+
+def test_only_the_chosen_experts_are_read_ahead(path, monkeypatch):
+    file, asked = tiny.tiny_model("qwen3moe", "Q8_0", experts=8), []
+    path.write_bytes(saved(path.with_name("other.gguf"), file).read_bytes())
+    advise = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *arguments: asked.append(arguments))
+    monkeypatch.setattr(system, "advise_function", lambda: ctypes.cast(advise, ctypes.c_void_p).value)
+    monkeypatch.setattr(system, "available_memory", lambda: path.stat().st_size // 2)
+    with qcandle.load(path, "cpu", 1) as model:
+        model.logits([5])
+    chosen = sum(tensor.nbytes for name, tensor in file.tensors.items() if "_exps" in name) * 2 // 8
+    assert chosen <= sum(size for _, size, _ in asked) < chosen + len(asked) * mmap.PAGESIZE
+    assert not any(address % mmap.PAGESIZE for address, _, _ in asked)
 
 
 def test_a_full_disk_is_named(path, monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linear, product, recurrent, rows
+from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linear, mapped, product, recurrent, rows
 from qcandle.kernels.cpu.panels import Encoding, encoding_for
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.tables import SPARE_PARTIALS, AttentionTables, RecurrentTables
@@ -165,6 +165,7 @@ def _experts(op: ops.Experts, plan: Plan) -> None:
         "route", experts.group_by_expert(plan.isa, op.experts, op.used), plan.per_row(op.x, at_most=1),
         batch=plan.extents[int(op.x.selected)], chosen=op.chosen, groups=groups, tokens=tokens, rows=order,
     )  # fmt: skip
+    mapped.read_ahead(plan, op, groups)
     encoded = _encode(plan, plan.buffer(op.x), [layer.weight for layer in op.up.layers], per_slot, tokens, op.used)
     _project(plan, op.up, encoded, hidden, groups, per_group)
     encoded = _encode(plan, hidden, [op.down.weight], per_slot, copies=op.used)

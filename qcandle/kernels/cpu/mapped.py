@@ -17,11 +17,18 @@ import numpy as np
 from qcandle.base import atomic, cache, report, sources, system
 from qcandle.base.errors import QcandleError
 from qcandle.base.version import VERSION
-from qcandle.jit.isa import Isa
+from qcandle.jit.compiler import Kernel
+from qcandle.jit.isa import Isa, Machine
+from qcandle.jit.vector import I64, Value
 from qcandle.kernels.cpu.matrix import Matrices, Matrix, load_matrices
+from qcandle.kernels.cpu.plan import Plan
+from qcandle.kernels.layout import STRIP
+from qcandle.program.ops import Experts
 from qcandle.quant.tensor import Origin, Tensor
 
 _UNWRITTEN = 1 << 26  # bytes that are repacked before they are written out
+_READ_AHEAD = 1 << 17  # Linux may cut a longer request short
+_WILL_NEED = 3  # MADV_WILLNEED
 
 
 def map_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, Matrix]:
@@ -31,24 +38,57 @@ def map_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, 
     if not origins:
         return private
     matrices = Matrices(list(origins), isa)
-    path = _path(origins, isa)
+    path, fits = _path(origins, isa), matrices.nbytes <= system.available_memory()
     try:
         if not (path.is_file() and path.stat().st_size == matrices.nbytes):
             _write(path, matrices, threads)
-        matrices.place(system.map_file(path))
+        matrices.place(system.map_file(path, huge_pages=fits))  # a huge page spans several experts
     except OSError as error:
         raise QcandleError(
             f"Running from mapped pages takes a copy of {report.size(matrices.nbytes)} in {path.parent}, which failed: "
             f"{error.strerror}. Free some disk space, or set QCANDLE_CACHE to another folder."
         ) from None
+    for matrix in matrices.of.values():
+        matrix.paged_out = not fits
     return private | matrices.of
+
+
+def read_ahead(plan: Plan, op: Experts, groups: np.ndarray) -> None:
+    """Asks for just the chosen experts, all at once. Page faults would read them in turn, with their neighbours.
+
+    That suits a step which uses most of them, so it asks for none.
+    """
+    matrices = (plan.matrices[tensor] for tensor in op.matrices)
+    runs = [
+        (matrix.data.ctypes.data + panel * matrix.panel_bytes, matrix.strips * matrix.strip_bytes)
+        for matrix in matrices
+        for panel in range(STRIP // plan.isa.lanes * matrix.paged_out)
+    ]
+    if runs and (advise := system.advise_function()):
+        kernel = _advise(plan.isa, len(runs), mmap.PAGESIZE)
+        selected, used, few = op.x.selected, op.used, op.experts // 2
+        count = plan.count(("few", selected, used, few), lambda *n: n[selected] * used * (n[selected] * used <= few))
+        plan.step("read experts", kernel, count, groups=groups, runs=np.array(runs, np.int64), advise=advise)
+
+
+@Kernel
+def _advise(
+    k: Machine, count: int, page: int, /, first: Value, last: Value, scratch: Value, *,
+    groups: Value, runs: Value, advise: Value,
+) -> None:  # fmt: skip
+    """Tasks are groups. `runs` is [count](address, bytes of each expert)."""
+    with k.loop(first, last) as group, k.loop(0, count) as run:
+        (expert, _, tokens), (address, size) = k.load_row(groups, group, 3), k.load_row(runs, run, 2)
+        start = address + expert * size
+        with k.when(tokens > 0), k.loop(start // page * page, start + size, _READ_AHEAD) as piece:
+            k.call_address(advise, piece, (start + size - piece).min(_READ_AHEAD), k.constant(I64, _WILL_NEED))
 
 
 def _path(origins: dict[Tensor, Origin], isa: Isa) -> Path:
     """NAME-FILE-MATRICES-STATE.bin. The state covers the model's files and the code that repacks them."""
     model = Path(next(iter(origins.values())).path)
     chosen = cache.digest(isa.name, repr([(origin.part, tensor.shape) for tensor, origin in origins.items()]))
-    code = map(sources.digest, sorted(sources.imported_files(Path(__file__))))
+    code = map(sources.digest, sorted(sources.imported_files(Path(__file__).with_name("matrix.py"))))
     state = cache.digest(VERSION, repr([origin.state for origin in origins.values()]), *code)
     name = re.sub(r"[^\w.-]", "_", model.stem)[:60]
     return cache.folder() / "repacked" / f"{name}-{cache.path_digest(model)}-{chosen[:8]}-{state[:8]}.bin"

@@ -56,6 +56,7 @@ class Matrix(Strips):
         self.strip_bytes = self.blocks * isa.lanes * layout.size
         self.nbytes = -(-self.experts * self.strips * self.strip_bytes // 64) * 64
         self.data, self.panel_bytes = np.empty(0, np.uint8), 0
+        self.paged_out = False  # parts of it will often be on disk only
 
     def fill(self, expert: int, start: int, stop: int) -> None:
         first, last = expert * self.rows + start, expert * self.rows + stop
