@@ -2,20 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.converter import rerankers, sentence_transformers
 from qcandle.loaders.json_file import read_json
-from qcandle.loaders.model_file import ModelFile
+from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.loaders.safetensors import read_safetensors
 from qcandle.models import ARCHITECTURES, as_metadata, build, head, rope, transforms
 from qcandle.models.architecture import Architecture, Weight, tensor_rows
 from qcandle.models.config_reader import MOST, ConfigReader
+from qcandle.models.mtp import SHARED, MtpDecoder
 from qcandle.models.weights import refuse_unused, take
 from qcandle.quant.tensor import Tensor
 
@@ -56,29 +58,57 @@ def _from_tensors(
 ) -> ModelFile:
     """`folder` may also be the one file that holds them."""
     pooled = rerankers.take_head(folder, family, checkpoint) or sentence_transformers.read(folder, family)
-    stored, values = dict(plain_names(checkpoint, family)), family.from_config(config)
+    stored, values = dict(plain_names(checkpoint, family, keep="mtp.")), family.from_config(config)
     values |= family.arrange(replace(config, source=str(folder)), stored)
     tensors = {name: Tensor.from_floats(values.pop(name)) for name in rope.TENSORS if name in values}
     model = family(ConfigReader(str(folder), values, f"{family.name}."))
 
     tied = config.flag("tie_word_embeddings", True) or bool(pooled.metadata)  # an embedding model needs no output
-    left = dict(stored)
-    for row in (row for table in model.tables() for row in tensor_rows(*table)):
-        sources = row.source.split("|")
-        source = next((name for name in sources if name.replace("*", "0") in stored), None)
-        if source in stored:
-            left[source] = stored[source]  # several rows may each take a part of one
-        if source or not row.optional or (row.name == "output.weight" and not tied):
-            tensors[row.name] = converted(model.settings, row, left, source or sources[0])
+    left, rows = dict(stored), [row for table in model.tables() for row in tensor_rows(*table)]
+    rows = [replace(row, optional=tied) if row.name == "output.weight" and row.optional else row for row in rows]
+    tensors |= _converted_rows(model.settings, rows, left)
     extra = range(model.layers, model.layers + config.integer("num_nextn_predict_layers", 0, low=0, high=MOST))
     drafting = tuple(f"{family.layer_source.format(layer)}." for layer in extra)  # for multi-token prediction
-    refuse_unused(str(folder), [name for name in left if not name.startswith(drafting)])
+    refuse_unused(str(folder), [n for n in left if not (n.startswith(drafting) or re.fullmatch(family.ignored, n))])
     if "output.weight" in tensors and equal_values(tensors["output.weight"], tensors["token_embd.weight"]):
         del tensors["output.weight"]
 
     file = ModelFile(str(folder), as_metadata(family, values) | pooled.metadata, tensors | pooled.tensors)
     build(file, program=family.programs[0])  # what would not load is not worth converting
     head(file)
+    if isinstance(model, MtpDecoder) and model.mtp_sources.projection.format(model.layers) + ".weight" in left:
+        try:
+            return _with_mtp_head(file, type(model), values, left)
+        except QcandleError as error:
+            log.warning("Leaving out the head for multi-token prediction. %s", error)
+    return file
+
+
+def _converted_rows(settings: ConfigReader, rows: Iterable[Weight], left: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Takes their sources out of `left`."""
+    stored, tensors = dict(left), {}
+    for row in rows:
+        sources = row.source.split("|")
+        source = next((name for name in sources if name.replace("*", "0") in stored), None)
+        if source in stored:
+            left[source] = stored[source]  # several rows may each take a part of one
+        if source or not row.optional:
+            tensors[row.name] = converted(settings, row, left, source or sources[0])
+    return tensors
+
+
+def _with_mtp_head(file: ModelFile, family: type[MtpDecoder], values: Metadata, left: dict[str, Tensor]) -> ModelFile:
+    """Published heads come with copies of the embedding and the output matrix, which are dropped."""
+    values = family.with_head(values)
+    model = family(ConfigReader(file.name, values, f"{family.name}."))
+    prefix, table = model.draft_table()
+    tensors = _converted_rows(model.settings, tensor_rows(prefix, table), left)
+    for own, shared in SHARED.items():
+        original = file.tensors.get(shared, file.tensors["token_embd.weight"])
+        if prefix + own in tensors and equal_values(tensors[prefix + own], original):
+            del tensors[prefix + own]
+    file = ModelFile(file.name, file.metadata | as_metadata(family, values), file.tensors | tensors)
+    build(file, program="draft")
     return file
 
 
@@ -101,11 +131,16 @@ def read_config(folder: Path) -> tuple[type[Architecture], ConfigReader]:
     )
 
 
-def plain_names(stored: dict[str, Tensor], family: type[Architecture]) -> Iterator[tuple[str, Tensor]]:
-    """The text model's tensors without their wrappers' prefixes, and with a matrix for each expert."""
+def plain_names(
+    stored: dict[str, Tensor], family: type[Architecture], keep: str | tuple[()] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """The text model's tensors without their wrappers' prefixes, and with a matrix for each expert.
+
+    Those that start with `keep` are among them even if the family ignores them.
+    """
     for full_name, tensor in stored.items():
         name = family.plain_name(_WRAPPERS.sub("", full_name))
-        if _EXTRAS.fullmatch(name) or re.fullmatch(family.ignored, name):
+        if _EXTRAS.fullmatch(name) or (re.fullmatch(family.ignored, name) and not name.startswith(keep)):
             continue
         if name not in (unpacked := family.plain_tensors(name, tensor)):
             yield from unpacked.items()

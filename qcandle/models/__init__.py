@@ -26,6 +26,16 @@ def main_program(file: ModelFile) -> str:
     return "encoder" if pools else model.programs[0]
 
 
+def has_mtp_head(file: ModelFile) -> bool:
+    """Whether the file claims to have what the `draft` program needs."""
+    model = identify(file)
+    return _drafts(model) and f"blk.{model.layers}.nextn.eh_proj.weight" in file.tensors
+
+
+def _drafts(model: Architecture) -> bool:
+    return "draft" in model.programs and model.stored_layers > model.layers
+
+
 def head(file: ModelFile) -> list[pooling.HeadLayer]:
     if pooling.SCORES in file.tensors and "cls.weight" not in file.tensors and identify(file).name == "bert":
         log.warning(
@@ -41,7 +51,8 @@ def build(file: ModelFile, context: int | None = None, program: str = "decoder")
     if program not in model.programs:
         raise QcandleError(f"{file.name} {RERANKS if pooling.SCORES in file.tensors else _EMBEDS}")
     after_pooling = pooling.head_names(file.tensors)
-    w = weights.load(model, {name: tensor for name, tensor in file.tensors.items() if name not in after_pooling})
+    tensors = {name: tensor for name, tensor in file.tensors.items() if name not in after_pooling}
+    w = weights.load(model, tensors, draft=program == "draft")
     w.reranks = pooling.SCORES in after_pooling
     if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), Sized) and len(tokens) > model.vocabulary:
         problem = f"the tokenizer has {len(tokens)} tokens, but the embedding has only {model.vocabulary} rows"
@@ -64,7 +75,8 @@ def refuse_encoder_decoder(file: ModelFile, job: str, remedy: str) -> None:
 def tensor_shapes(metadata: Metadata, tied: bool = False) -> dict[str, tuple[int, ...]]:
     """The tensors of a model with this GGUF metadata, which must include `<architecture>.vocab_size`."""
     model = _with_settings(ModelFile("The metadata", metadata, {}))
-    rows = (row for table in model.tables() for row in tensor_rows(*table))
+    tables = [*model.tables(), *([model.draft_table()] if _drafts(model) else [])]
+    rows = (row for table in tables for row in tensor_rows(*table))
     return {row.name: row.shape for row in rows if not row.optional or (row.name == "output.weight" and not tied)}
 
 

@@ -47,7 +47,7 @@ class Architecture:
     """A subclass declares a family, and an instance holds the settings of one file.
 
     Each name in `programs` is a method `(Graph, Weights) -> dict[str, Node]` that records a program and names its
-    outputs: a `decoder` gives `logits`, and an `encoder` gives `hidden`.
+    outputs: a `decoder` or a `draft` gives `logits`, and an `encoder` gives `hidden`.
     """
 
     name: ClassVar[str]  # general.architecture
@@ -119,9 +119,16 @@ class Architecture:
         """The model's table and then each layer's, with the prefix of their names in GGUF."""
         yield "", self.weights()
         for layer in range(self.layers):
-            prefix = self.layer_source.format(layer)
-            rows = self.layer_weights(layer)
-            yield f"blk.{layer}.", [replace(row, source=_each(row.source, f"{prefix}.{{}}")) for row in rows]
+            yield f"blk.{layer}.", under(self.layer_source.format(layer), self.layer_weights(layer))
+
+    def draft_table(self) -> tuple[str, list[Weight]]:
+        """The table of the layer that only the `draft` program has."""
+        raise NotImplementedError
+
+
+def under(prefix: str, rows: list[Weight]) -> list[Weight]:
+    """The rows with their sources inside a checkpoint's module."""
+    return [replace(row, source=_each(row.source, f"{prefix}.{{}}")) for row in rows]
 
 
 def tensor_rows(prefix: str, table: list[Weight]) -> Iterator[Weight]:

@@ -104,8 +104,8 @@ class Attention:
     def __call__(self, g: Graph, block: Weights, x: Node) -> Node:
         q, k, v = g.linears(x, block.attn_q, block.attn_k, block.attn_v)
         q, *gate = g.split(q, self.head_size, self.head_size) if self._gated else [q]
-        if hasattr(block, "attn_q_norm"):
-            q, k = g.rms_norm(q, block.attn_q_norm, self._eps), g.rms_norm(k, block.attn_k_norm, self._eps)
+        norms = getattr(block, "attn_q_norm", None), getattr(block, "attn_k_norm", None)
+        q, k = (x if norm is None else g.rms_norm(x, norm, self._eps) for x, norm in zip((q, k), norms, strict=True))
         mixed = self.attend(g, block, q, k, v, self.cache(block))
         return g.linear(mixed * sigmoid(*gate) if gate else mixed, block.attn_output)
 

@@ -5,8 +5,8 @@ from typing import Any
 from qcandle.models import configs, feed_forward, latent_attention, rope
 from qcandle.models.architecture import Weight, Weights
 from qcandle.models.config_reader import MOST, ConfigReader
-from qcandle.models.decoder import Decoder
 from qcandle.models.feed_forward import SIGMOID, SOFTMAX
+from qcandle.models.mtp import MtpDecoder
 from qcandle.program.graph import Graph
 from qcandle.program.node import Node
 
@@ -18,7 +18,28 @@ _GLM |= {"q_lora_rank": 768, "rms_norm_eps": 1e-5}
 _GLM_VOCABULARY = 154880  # llama.cpp's converter does not store that this model's router is a sigmoid
 
 
-class DeepSeek2(Decoder):
+def experts_from_config(config: ConfigReader) -> dict[str, Any]:
+    config.choice("moe_layer_freq", [1])
+    layers, dense = configs.layer_count(config), config.integer("first_k_dense_replace", 0, low=0, high=MOST)
+    if "mlp_layer_types" in config:
+        dense = config.choices("mlp_layer_types", layers, ["dense", "sparse"]).count("dense")
+        config.choice("mlp_layer_types", [["dense"] * dense + ["sparse"] * (layers - dense)])
+    grouped = config.choice("topk_method", ["greedy", "group_limited_greedy", "noaux_tc"]) != "greedy"
+    sigmoid = config.choice("scoring_func", ["softmax", "sigmoid"]) == "sigmoid"
+    return {
+        **configs.experts(configs.renamed(config, num_experts="n_routed_experts")),
+        "leading_dense_block_count": dense,
+        "expert_feed_forward_length": config.integer("moe_intermediate_size"),
+        "expert_shared_count": config.integer("n_shared_experts", 0, low=0),
+        "expert_gating_func": SIGMOID if sigmoid else SOFTMAX,
+        "expert_group_count": config.integer("n_group", 1) if grouped else 1,
+        "expert_group_used_count": config.integer("topk_group", 1) if grouped else 1,
+        "expert_weights_norm": config.flag("norm_topk_prob", False),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1),
+    }
+
+
+class DeepSeek2(MtpDecoder):
     name = "deepseek2"
     model_types = {"deepseek_v2": _V2, "deepseek_v3": _V3, "glm4_moe_lite": _GLM}
     defaults = {"expert_weights_norm": False}
@@ -31,26 +52,8 @@ class DeepSeek2(Decoder):
 
     @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:
-        config.choice("moe_layer_freq", [1])
-        layers, dense = configs.layer_count(config), config.integer("first_k_dense_replace", 0, low=0, high=MOST)
-        if "mlp_layer_types" in config:
-            dense = config.choices("mlp_layer_types", layers, ["dense", "sparse"]).count("dense")
-            config.choice("mlp_layer_types", [["dense"] * dense + ["sparse"] * (layers - dense)])
-        grouped = config.choice("topk_method", ["greedy", "group_limited_greedy", "noaux_tc"]) != "greedy"
-        sigmoid = config.choice("scoring_func", ["softmax", "sigmoid"]) == "sigmoid"
-        return {
-            **configs.swiglu_decoder(config.with_defaults({"head_dim": config.integer("qk_rope_head_dim")})),
-            **latent_attention.from_config(config),
-            **configs.experts(configs.renamed(config, num_experts="n_routed_experts")),
-            "leading_dense_block_count": dense,
-            "expert_feed_forward_length": config.integer("moe_intermediate_size"),
-            "expert_shared_count": config.integer("n_shared_experts", 0, low=0),
-            "expert_gating_func": SIGMOID if sigmoid else SOFTMAX,
-            "expert_group_count": config.integer("n_group", 1) if grouped else 1,
-            "expert_group_used_count": config.integer("topk_group", 1) if grouped else 1,
-            "expert_weights_norm": config.flag("norm_topk_prob", False),
-            "expert_weights_scale": config.number("routed_scaling_factor", 1),
-        }
+        sizes = configs.swiglu_decoder(config.with_defaults({"head_dim": config.integer("qk_rope_head_dim")}))
+        return sizes | latent_attention.from_config(config) | experts_from_config(config)
 
     def weights(self) -> list[Weight]:
         return [*super().weights(), Weight("output_norm", "norm", (self.width,)), *rope.weights(self.attention.rotary)]
@@ -63,9 +66,6 @@ class DeepSeek2(Decoder):
             *self.feed_forwards[layer].weights(),
         ]
 
-    def hidden(self, g: Graph, w: Weights) -> Node:
-        x = g.embed(w.token_embd.weight)
-        for block in g.layers(w.blocks):
-            x = x + self.attention(g, block, g.rms_norm(x, block.attn_norm, self.eps))
-            x = x + self.feed_forwards[block.layer](g, block, g.rms_norm(x, block.ffn_norm, self.eps))
-        return g.rms_norm(x, w.output_norm, self.eps)
+    def layer(self, g: Graph, block: Weights, x: Node) -> Node:
+        x = x + self.attention(g, block, g.rms_norm(x, block.attn_norm, self.eps))
+        return x + self.feed_forwards[block.layer](g, block, g.rms_norm(x, block.ffn_norm, self.eps))

@@ -21,6 +21,7 @@ _CLASSES = {
     "gemma3": "gemma.Gemma3",
     "gpt-oss": "gpt_oss.GptOss",
     "deepseek2": "deepseek.DeepSeek2",
+    "glm4moe": "glm.Glm4Moe",
     "gemma4": "gemma4.Gemma4",
     "mistral3": "mistral3.Mistral3",
     "phi3": "phi3.Phi3",

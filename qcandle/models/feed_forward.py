@@ -149,4 +149,4 @@ def by_layer(model: Architecture, sources: Sources = Sources(), **options: Any) 
     """The same for each layer, of which the first `leading_dense_block_count` are dense in any case."""
     dense = model.settings.integer("leading_dense_block_count", 0, low=0, high=MOST)
     later = dense_or_experts(model, sources, **options)
-    return [FeedForward(model, sources=sources) if layer < dense else later for layer in range(model.layers)]
+    return [FeedForward(model, sources=sources) if layer < dense else later for layer in range(model.stored_layers)]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qcandle.models import configs, delta_net, qwen
+from qcandle.models import configs, delta_net, mtp, qwen
 from qcandle.models.architecture import Weight, Weights
 from qcandle.models.attention import Attention
 from qcandle.models.config_reader import ConfigReader, periodic
@@ -20,19 +20,22 @@ _CONFIG = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim
 _MOE_CONFIG = _CONFIG | {"num_key_value_heads": 2, "norm_topk_prob": True}
 _RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 _SECTIONS = "rope.dimension_sections"
+_MTP = mtp.Sources("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 
 
-class Qwen35(Llama):
+class Qwen35(mtp.MtpDecoder, Llama):
     name = "qwen35"
     model_types = {"qwen3_5": _CONFIG, "qwen3_5_text": _CONFIG}
     defaults = {_INTERVAL: 4}
     pairing, norm_transform, ignored = "halves", plus_one, r"(visual|mtp)\..*"
+    mtp_sources = _MTP
     recurrence: ClassVar[type[delta_net.DeltaNet]] = delta_net.DeltaNet
 
     def __init__(self, settings: ConfigReader) -> None:
         super().__init__(settings)
         self.attention, self.delta_net = Attention(self, "halves", gated=True), self.recurrence(self)
         self.recurrent = settings.layer_flags(_RECURRENT if _RECURRENT in settings else _INTERVAL, self.stored_layers)
+        self.recurrent[self.layers :] = [False] * (self.stored_layers - self.layers)
 
     @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:
@@ -52,6 +55,10 @@ class Qwen35(Llama):
             _RECURRENT: np.array(recurrent),
         }
 
+    @classmethod
+    def with_head(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().with_head(settings) | {_RECURRENT: np.append(settings[_RECURRENT], False)}
+
     def layer_weights(self, layer: int) -> list[Weight]:
         attention = [*self.attention.weights(), *self.attention.head_norms(plus_one)]
         return [
@@ -61,13 +68,10 @@ class Qwen35(Llama):
             *self.feed_forward.weights(),
         ]
 
-    def hidden(self, g: Graph, w: Weights) -> Node:
-        x = g.embed(w.token_embd.weight)
-        for block in g.layers(w.blocks):
-            mixer = self.delta_net if self.recurrent[block.layer] else self.attention
-            x = x + mixer(g, block, g.rms_norm(x, block.attn_norm, self.eps))
-            x = x + self.feed_forward(g, block, g.rms_norm(x, block.post_attention_norm, self.eps))
-        return g.rms_norm(x, w.output_norm, self.eps)
+    def layer(self, g: Graph, block: Weights, x: Node) -> Node:
+        mixer = self.delta_net if self.recurrent[block.layer] else self.attention
+        x = x + mixer(g, block, g.rms_norm(x, block.attn_norm, self.eps))
+        return x + self.feed_forward(g, block, g.rms_norm(x, block.post_attention_norm, self.eps))
 
 
 class Qwen35Moe(Qwen35):

@@ -55,11 +55,11 @@ def refuse_unused(source: str, names: Collection[str]) -> None:
         )
 
 
-def load(model: Architecture, tensors: Mapping[str, Tensor]) -> Weights:
-    """A tensor that is missing, misshapen, unused or of an unknown type is an error."""
+def load(model: Architecture, tensors: Mapping[str, Tensor], draft: bool = False) -> Weights:
+    """A tensor that is missing, misshapen, unused or of an unknown type is an error. A `draft` has one more block."""
     left, arranged = dict(tensors), []
     model.upgrade(left)
-    for prefix, table in model.tables():
+    for prefix, table in itertools.chain(model.tables(), [model.draft_table()] if draft else []):
         rows = {row.name: row for row in tensor_rows(prefix, table)}
         transform_legacy(model.settings, prefix, rows, left)
         split_fused(model.settings, prefix, rows, left)

@@ -34,8 +34,9 @@ def main(source, *paths):
         }  # Gemma 3's converter counts these, and nomic-bert's reads the type
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
         options = ["--fuse-qkv"] if "fused" in Path(output).name else []
-        if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
-            options += [] if config.get("text_config", config).get("mtp_num_hidden_layers") else ["--no-mtp"]
+        if config["model_type"].startswith(("qwen3_5", "qwen3_next", "glm4_moe")):
+            text = config.get("text_config", config)
+            options += [] if text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") else ["--no-mtp"]
         sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", output, *options]
         convert_hf_to_gguf.main()
 

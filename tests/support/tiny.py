@@ -61,6 +61,7 @@ _OWN_SETTINGS = {
     | {"attention.key_length_mla": 48, "attention.value_length_mla": 32, "expert_gating_func": 2}
     | {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64, "expert_shared_count": 1}
     | {"leading_dense_block_count": lambda layers: layers // 2},
+    "glm4moe": _ROUTED | {"expert_shared_count": 1, "leading_dense_block_count": lambda layers: layers // 2},
     "gemma4": {"attention.key_length": 32, "attention.value_length": 32, "attention.scale": 0.2}
     | {"attention.key_length_swa": 16, "attention.value_length_swa": 16, "embedding_length_per_layer_input": 32}
     | {"attention.sliding_window": 40, "attention.sliding_window_pattern": lambda layers: np.arange(layers) % 2 == 0}
