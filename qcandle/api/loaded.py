@@ -14,12 +14,13 @@ from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.loaders.model_file import ModelFile
 from qcandle.models.pooling import SCORES, EmbeddingSettings, HeadLayer
+from qcandle.program.drafting import with_hidden
 from qcandle.program.state import KVType
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.embedding import Embedder
-from qcandle.tasks.generation.drafters import Drafter, DraftModel, Lookup
+from qcandle.tasks.generation.drafters import Drafter, Lookup
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.tasks.generation.speculation import Speculator
@@ -34,14 +35,14 @@ class LoadedModel:
     """`engine` runs the program that the file is meant for. Another is loaded when it is first needed."""
 
     def __init__(
-        self, file: ModelFile, start: Callable[[str], Engine], parallel: int, drafters: list[Drafter],
+        self, file: ModelFile, start: Callable[[str], Engine], parallel: int,
         template: tuple[Any, Any],
     ) -> None:  # fmt: skip
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
         self.file_bytes = file.file_bytes
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
         self._parallel, self._template = parallel, template
-        self._drafters, self._engines = drafters, dict[str, Engine]()
+        self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
         self.generates, self.reranks, self._head = main == "decoder", SCORES in file.tensors, models.head(file)
         self._start_token = models.identify(file).start_token
@@ -89,7 +90,7 @@ class LoadedModel:
             use = "`Model.rerank` or /v1/rerank" if self.reranks else "`qcandle embed` or /v1/embeddings"
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
-        scheduler = Scheduler(engine, self._parallel, Speculator(self._drafters) if self._drafters else None)
+        scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
         defaults = SamplingSettings.recommended(self.metadata)
         return Generator(engine, scheduler, self.tokenizer, template, defaults, self._start_token)
 
@@ -110,7 +111,7 @@ class LoadedModel:
         self._start = None
         for engine in self._engines.values():
             engine.close()
-        for drafter in self._drafters:
+        for drafter in self.drafters:
             drafter.close()
 
     def __enter__(self) -> Self:
@@ -138,6 +139,7 @@ def load_model(
     rope_base: float | None = None,
     lora: Lora = None,
     mmap: bool | None = None,
+    speculation: bool = True,
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
@@ -146,21 +148,32 @@ def load_model(
     main = models.main_program(file)
     program, length = models.build(file, context, main)
 
+    mtp = speculation and draft is None and main == "decoder" and models.has_mtp_head(file)
+    small = None if draft is None else resolve.open_model(draft, threads=threads)
+    if small:
+        _check_draft(small, file)
+
     def start(name: str) -> Engine:
         built = (program, length) if name == main else models.build(file, length, name)
-        return create_engine(*built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap)
+        return create_engine(
+            *built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap,
+            cpu_program=with_hidden(program) if mtp and name == main else None,
+        )  # fmt: skip
 
-    drafters: list[Drafter] = [Lookup()] if lookup else []
-    if draft is not None:
-        small = resolve.open_model(draft, threads=threads)
-        for each in (file, small):
-            models.refuse_encoder_decoder(each, "--draft", "Leave it out.")
-        if not file.shares_tokens(small):
-            raise QcandleError(
-                f"{small.name} cannot draft for {file.name}: their tokens differ. "
-                "Use a smaller model of the same family."
-            )
-        small_program, small_context = models.build(small)
-        engine = create_engine(small_program, min(length, small_context), device=device, threads=threads)
-        drafters.append(DraftModel(engine, len(file.metadata["tokenizer.ggml.tokens"])))
-    return LoadedModel(file, start, parallel, drafters, (chat_template, template_args))
+    loaded = LoadedModel(file, start, parallel, (chat_template, template_args))
+    if lookup or (speculation and loaded.engine.backend.device == "cpu"):  # elsewhere it could change a text
+        loaded.drafters.append(Lookup())
+    if small or (mtp and "hidden" in loaded.engine.outputs):
+        from qcandle.api.drafting import load_network
+
+        loaded.drafters += load_network(file, loaded.engine, small, device, threads)
+    return loaded
+
+
+def _check_draft(small: ModelFile, file: ModelFile) -> None:
+    for each in (file, small):
+        models.refuse_encoder_decoder(each, "--draft", "Leave it out.")
+    if not file.shares_tokens(small):
+        raise QcandleError(
+            f"{small.name} cannot draft for {file.name}: their tokens differ. Use a smaller model of the same family."
+        )

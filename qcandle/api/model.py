@@ -113,10 +113,14 @@ def load(
     rope_base: float | None = None,
     lora: Lora = None,
     mmap: bool | None = None,
+    speculation: bool = True,
 ) -> Model:
     """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
 
-    `lookup` and `draft` turn on speculative decoding. `parallel` sequences at most are decoded together. `norm_eps`
+    On the CPU, `speculation` drafts by prompt lookup and with the model's own head, which changes no text. `lookup`
+    asks for the first in any case, and `draft` is a small model to draft with.
+
+    `parallel` sequences at most are decoded together. `norm_eps`
     and `rope_base` are for the older files that do not store them. `lora` is an adapter, as `PATH[:SCALE]` or
     `(path, scale)`, or a list of them. `mmap` runs from file-backed pages; None does so if the model does not fit.
     """
@@ -124,7 +128,7 @@ def load(
         load_model(
             model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
             chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
-            norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap,
+            norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap, speculation=speculation,
         )
     )  # fmt: skip
 

@@ -160,4 +160,22 @@ def measure(
     for name, entry in errors.items():
         for format, error in entry.types.items():
             costs[name if name in file.tensors else EMBEDDING][format] += gains[name] * error / entry.noise
+    measured = [name for name in choices if name in errors and name.startswith("blk.")]
+    for name in choices.keys() - errors.keys():
+        if name.startswith("blk.") and measured:  # a head for multi-token prediction, which only drafts
+            costs[name] = _typical_costs(file, costs, measured, name)
     return costs
+
+
+def _typical_costs(file: ModelFile, costs: Costs, measured: list[str], name: str) -> dict[BlockFormat, float]:
+    """Those of the median matrix, for each weight. An error's power falls by four with each bit."""
+
+    def weights(name: str) -> int:
+        return file.tensors[name].rows * file.tensors[name].columns
+
+    def scale(name: str) -> float:
+        smallest, cost = next(iter(costs[name].items()))
+        return cost * 4**smallest.bits_per_weight / weights(name)
+
+    typical = weights(name) * float(np.median(list(map(scale, measured))))
+    return {format: typical / 4**format.bits_per_weight for format in costs[name]}

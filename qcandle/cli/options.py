@@ -83,9 +83,9 @@ def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True)
     if schema:
         add("--json-schema", type=Path, metavar="FILE", help="write only JSON that this schema allows")
     add = parser.add_argument_group("speculative decoding", "The text stays exactly the same.").add_argument
-    add(
-        "--lookup", action="store_true", help="prompt lookup: faster where the answer repeats the prompt, as in editing"
-    )
+    summary = "do not draft by prompt lookup or with the model's own head, as is the default on the CPU"
+    add("--no-speculation", dest="speculation", action="store_false", help=summary)
+    add("--lookup", action="store_true", help="prompt lookup even on a GPU, or with --no-speculation")
     add("--draft", metavar="MODEL", help="a small draft model with the same vocabulary")
 
 
@@ -105,6 +105,7 @@ def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
     from qcandle.api import loaded
 
     options = {name: getattr(args, name) for name in _LOAD_OPTIONS if name in args}
+    options["speculation"] = getattr(args, "speculation", False)  # a command without the flag generates nothing
     return loaded.load_model(
         model, template_args=dict(map(_template_argument, getattr(args, "template_arg", None) or ())), **options
     )

@@ -24,6 +24,7 @@ class Span:
     pages: Mapping[Group, Sequence[int]] = field(default_factory=dict)  # from position 0
     states: Sequence[int] = ()  # token `i` reads the recurrent state in `states[i]`, and writes `states[i + 1]`
     encoded: int = 0  # positions in the fixed state
+    extra: int = 0  # the first so many of the `outputs` are not among the `MAIN_ROWS`
 
     @property
     def end(self) -> int:
@@ -42,10 +43,12 @@ class Batch:
         self.positions = [position for span in self.spans for position in range(span.start, span.end)]
         self.first_rows: list[int] = []
         self.output_rows: list[int] = []
+        self.main_rows: list[int] = []  # indices into `output_rows`
         row = 0
         for span in self.spans:
             self.first_rows.append(row)
             row += len(span.tokens)
+            self.main_rows += range(len(self.output_rows) + span.extra, len(self.output_rows) + span.outputs)
             self.output_rows += range(row - span.outputs, row)
 
     def placed_spans(self) -> Iterator[tuple[Span, int]]:

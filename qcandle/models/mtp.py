@@ -67,7 +67,7 @@ class MtpDecoder(Decoder):
 
     def draft(self, g: Graph, w: Weights) -> dict[str, Node]:
         head = w.blocks[-1]
-        token = g.embed_mapped((head.nextn_embed_tokens or w.token_embd).weight)  # so the table is not loaded twice
+        token = g.embed((head.nextn_embed_tokens or w.token_embd).weight)
         before = g.rms_norm(g.input("hidden", self.width), head.nextn_hnorm, self.eps)
         x = g.linear(g.concatenate(g.rms_norm(token, head.nextn_enorm, self.eps), before), head.nextn_eh_proj)
         for block in g.layers([head]):

@@ -16,13 +16,16 @@ from qcandle.quant.tensor import Tensor
 MAX_OPERANDS = 8  # of an elementwise op
 MAX_EPILOGUE_OPERANDS = 2  # beside the products
 
+MAIN_ROWS = 2
+"""A value of `selected`: of the selected tokens, only those that want the main output. CUDA does not run it."""
+
 
 @dataclass(eq=False, repr=False)
 class Activations:
     """float32 [rows, width]: a row for each token of the step, or, if `selected`, for each that wants an output."""
 
     width: int
-    selected: bool = False
+    selected: int = False
 
 
 Operand = Activations | np.ndarray
@@ -178,7 +181,7 @@ class Concatenate(Op):
 
 @dataclass(eq=False, repr=False)
 class Select(Op):
-    """Keeps the rows of the tokens that want an output."""
+    """Keeps the rows of the tokens that want an output; or, of those, the `MAIN_ROWS`."""
 
     x: Activations
 

@@ -75,13 +75,19 @@ def _as_epilogue(linear: Linear, op: Elementwise) -> Linear | None:
 def _select_outputs(program: Program) -> Program:
     """After the last op that needs every row, only the tokens that want an output are computed."""
     cut = max((index + 1 for index, op in enumerate(program.ops) if op.needs_every_row), default=len(program.ops))
-    result, selected = list(program.ops[:cut]), dict[Activations, Activations]()
-    for op in program.ops[cut:]:
+    later, selected = on_fewer_rows(program.ops[cut:], True)
+    outputs = {name: selected.get(value, value) for name, value in program.outputs.items()}
+    return Program((*program.ops[:cut], *later), outputs, program.inputs)
+
+
+def on_fewer_rows(ops: tuple[Op, ...], rows: int) -> tuple[list[Op], dict[Activations, Activations]]:
+    """The ops with values that are `selected` as `rows` says, and what became of each value."""
+    result, selected = list[Op](), dict[Activations, Activations]()
+    for op in ops:
         for value in op.inputs:
             if value not in selected:
-                selected[value] = Activations(value.width, selected=True)
+                selected[value] = Activations(value.width, rows)
                 result.append(Select((selected[value],), value, layer=op.layer))
-        selected.update({value: Activations(value.width, selected=True) for value in op.outs})
+        selected.update({value: Activations(value.width, rows) for value in op.outs})
         result.append(op.substituted(lambda value: selected[value] if isinstance(value, Activations) else value))
-    outputs = {name: selected.get(value, value) for name, value in program.outputs.items()}
-    return Program(tuple(result), outputs, program.inputs)
+    return result, selected

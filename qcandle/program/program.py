@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from qcandle.program.ops import Activations, Attention, Embed, Experts, Lookup, Op
 from qcandle.program.state import State, StateLayout
-from qcandle.quant.tensor import Tensor
+from qcandle.quant.tensor import FirstRows, Tensor
 
 ENCODED = "encoded"
 
@@ -50,7 +50,8 @@ class Program:
     @property
     def matrices(self) -> list[Tensor]:
         """Each once, so a tied embedding counts once."""
-        return list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices))
+        used = (matrix for op in self.ops for matrix in op.matrices)
+        return list(dict.fromkeys(matrix.whole if isinstance(matrix, FirstRows) else matrix for matrix in used))
 
     @property
     def weight_bytes(self) -> int:

@@ -113,3 +113,14 @@ class Tensor:
         for start, stop in self.slabs():
             values[start:stop] = self.floats(start, stop)
         return values.reshape(self.shape)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FirstRows(Tensor):
+    """The start of a matrix. A backend that holds the `whole` needs no more memory for it."""
+
+    whole: Tensor
+
+    @staticmethod
+    def of(whole: Tensor, rows: int) -> "FirstRows":
+        return FirstRows(whole.format, (rows, whole.columns), whole.read, whole.release, whole=whole)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from qcandle.kernels.cuda.device import Device
 
 _RESERVED_POSITIONS = 4096  # of KV cache that must fit on a GPU beside its layers
-HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs
+HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs; or for the state of a model whose companion is loaded
 
 
 def _batch_size(program: Program, context: int, usual: int) -> int:
@@ -117,8 +117,9 @@ def create_engine(
     kv_type: KVType = "f16",
     gpu_layers: int | None = None,
     mmap: bool | None = None,
+    cpu_program: Program | None = None,
 ) -> Engine:
-    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend."""
+    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend. With no GPU, any `cpu_program` is run."""
     threads, gpu_layers = checked_threads(threads), checked_number("gpu_layers", gpu_layers, int, 0, optional=True)
     if kv_type not in KV_TYPES:
         raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(KV_TYPES)}.")
@@ -139,5 +140,18 @@ def create_engine(
     else:
         gpu = open_gpu(int(device.partition(":")[2] or 0))
     on_cpu = functools.partial(_on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap)
-    backend = _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(program)
-    return Engine(program, backend, context)
+    backend = _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(cpu_program or program)
+    return Engine(backend.program, backend, context)
+
+
+def create_companion(program: Program, model: Engine) -> Engine:
+    """An engine beside one on the CPU, with its settings. The matrices that both use are held once."""
+    from qcandle.kernels.cpu import CpuBackend
+
+    lender = model.backend
+    assert isinstance(lender, CpuBackend)
+    needed = sum(matrix.running_bytes for matrix in {*program.matrices} - {*model.program.matrices})
+    if not lender.mapped and needed + HEADROOM > (free := system.available_memory()):
+        raise QcandleError(f"It needs {report.size(needed)} of memory but only {report.size(free)} is free.")
+    backend = CpuBackend(program, lender.layout.kv_type, lender.threads, mapped=lender.mapped, lender=lender)
+    return Engine(program, backend, model.context)

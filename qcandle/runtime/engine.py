@@ -11,7 +11,7 @@ import numpy as np
 from qcandle.base import system
 from qcandle.base.errors import ContextError, NonFiniteError, QcandleError
 from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
-from qcandle.program.ops import Embed
+from qcandle.program.ops import Activations, Embed
 from qcandle.program.program import ENCODED, Program
 from qcandle.program.state import FIXED, PAGE, RECURRENT, ROLLBACK
 from qcandle.runtime.encoder_input import EncoderInput
@@ -33,13 +33,19 @@ class Feed:
     checkpoints: Collection[int] = ()  # lengths to which it may be cut back much later
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, width] for each of the program's
     source: EncoderInput | None = None  # for an encoder-decoder model; read only if the sequence has no fixed state
+    extra: int = 0  # so many tokens before those also get the outputs that are not limited to `MAIN_ROWS`
+
+    def rows(self, value: Activations) -> int:
+        return (len(self.tokens), self.outputs + self.extra, self.outputs)[value.selected]
 
     def part(self, start: int, stop: int) -> "Feed":
         if stop - start == len(self.tokens):
             return self
         later, inputs = len(self.tokens) - stop, {name: rows[start:stop] for name, rows in self.inputs.items()}
         outputs, rollback = min(stop - start, max(0, self.outputs - later)), max(0, self.rollback - later)
-        return replace(self, tokens=self.tokens[start:stop], outputs=outputs, rollback=rollback, inputs=inputs)
+        extra = min(stop - start, max(0, self.outputs + self.extra - later)) - outputs
+        tokens = self.tokens[start:stop]
+        return replace(self, tokens=tokens, outputs=outputs, rollback=rollback, inputs=inputs, extra=extra)
 
 
 class Engine:
@@ -95,8 +101,8 @@ class Engine:
             parts = [feeds[index].part(start, stop) for index, start, stop in batch]
             for name, rows in self._run(parts).items():
                 for (index, _, stop), part in zip(batch, parts, strict=True):
-                    whole, selected = feeds[index], declared[name].selected
-                    count, total = (each.outputs if selected else len(each.tokens) for each in (part, whole))
+                    whole = feeds[index]
+                    count, total = part.rows(declared[name]), whole.rows(declared[name])
                     own, rows = rows[:count], rows[count:]
                     _place(results[index], name, own, total, total - (len(whole.tokens) - stop))
                     if name == main and not np.isfinite(own).all():
@@ -107,8 +113,11 @@ class Engine:
 
     def step(self, feeds: list[Feed], progress: Callable[[float], None] | None = None) -> list[np.ndarray]:
         """`run`, for the main output alone: float32 [outputs, vocabulary] for each feed."""
-        main = next(iter(self.outputs))
-        return [outputs[main] for outputs in self.run(feeds, progress)]
+        main, results = next(iter(self.outputs)), self.run(feeds, progress)
+        for feed, outputs in zip(feeds, results, strict=True):
+            if state := feed.sequence.draft:
+                state.unread.update(enumerate(outputs["hidden"], len(feed.sequence.tokens) - len(outputs["hidden"])))
+        return [outputs[main] for outputs in results]
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """float32 [tokens, vocabulary], from position 0."""
@@ -144,12 +153,12 @@ class Engine:
             self._fixed.update(states)
         return [states[source.key] for source in sources]
 
-    def trim(self) -> None:
-        """Gives back the memory of the sequences that are gone."""
-        with self._lock:
-            self.store.trim()
+    def trim(self) -> bool:
+        """Gives back the memory of the sequences that are gone, and says whether there was any."""
         if self.encoder:
             self.encoder.trim()
+        with self._lock:
+            return self.store.trim()
 
     def close(self) -> None:
         with self._lock:
@@ -190,7 +199,8 @@ class Engine:
                 raise QcandleError(f"The input {name} must have the shape {(len(tokens), value.width)}.")
         if feed.sequence.tokens and tokens and not self.causal:
             raise QcandleError("This model is bidirectional: it reads a whole text at once, and does not decode.")
-        return replace(feed, tokens=tokens, outputs=min(feed.outputs, len(tokens)))
+        outputs = min(feed.outputs, len(tokens))
+        return replace(feed, tokens=tokens, outputs=outputs, extra=min(feed.extra, len(tokens) - outputs))
 
     def _batches(self, feeds: list[Feed]) -> list[list[tuple[int, int, int]]]:
         """The feeds cut to fit the backend's batches: each part is a feed's index and a range of its tokens."""
@@ -253,7 +263,8 @@ class Engine:
         pages = {group: [page.id if page else NO_BLOCK for page in each] for group, each in sequence.pages.items()}
         if fixed := sequence.fixed:
             pages[FIXED] = [page.id for page in fixed.pages]
-        return Span(feed.tokens, start, feed.outputs, pages, states, encoded=fixed.length if fixed else 0)
+        outputs = feed.outputs + feed.extra
+        return Span(feed.tokens, start, outputs, pages, states, encoded=fixed.length if fixed else 0, extra=feed.extra)
 
     def _commit(self, feed: Feed, targets: list[Block]) -> None:
         sequence, start = feed.sequence, len(feed.sequence.tokens)

@@ -25,9 +25,9 @@ CHECKPOINT_INTERVAL = 1024
 
 
 class Speculation(Protocol):
-    def prefill(self, tokens: list[int], stop: int) -> None: ...
+    def prepare(self, request: Any, feed: Feed, alone: bool) -> None: ...
 
-    def draft(self, request: Any) -> list[int]: ...
+    def draft(self, request: Any, most: int) -> list[int]: ...
 
     def observe(self, checked: int, produced: list[int]) -> None: ...
 
@@ -64,6 +64,9 @@ class Scheduler:
         self._admit()
         active = [each for each in self.running if not (each.paused or each.done or each in self._followers)]
         feeds = {request: self._feed(request, count) for request, count in self._shares(active).items() if count}
+        for request, feed in feeds.items():
+            if self._speculator and not request.frugal:
+                self._speculator.prepare(request, feed, len(feeds) == 1)
         if self._speculator and len(feeds) == 1:  # a batch already uses the arithmetic that a draft would
             self._speculate(self._speculator, *feeds.popitem())
         else:
@@ -94,10 +97,9 @@ class Scheduler:
     def _speculate(self, speculator: Speculation, request: Request, feed: Feed) -> None:
         length = len(request.tokens)
         if request.unread > 1 or length == request.prompt_length or request.frugal:
-            speculator.prefill(request.tokens, len(request.sequence.tokens) + len(feed.tokens))
             self._run({request: feed})
             return
-        draft = speculator.draft(request)
+        draft = speculator.draft(request, self._engine.store.most_checkpoints or PAGE)  # each has a recurrent state
         self._run({request: replace(feed, tokens=feed.tokens + draft, outputs=1 + len(draft), rollback=len(draft))})
         speculator.observe(len(draft), request.tokens[length:])
 

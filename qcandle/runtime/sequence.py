@@ -1,7 +1,10 @@
 """The tokens that a model has read, and the blocks that hold its state for them."""
 
+import bisect
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from qcandle.program.state import PAGE, Group
 
@@ -47,6 +50,7 @@ class Sequence:
     checkpoints: dict[int, Block] = field(default_factory=dict)  # never written again, so forks share them
     recent: dict[int, Block] = field(default_factory=dict)  # its own: the latest, and those for rolling back a draft
     fixed: FixedState | None = None
+    draft: "DraftState | None" = None
 
     @property
     def source_key(self) -> Hashable:
@@ -56,7 +60,7 @@ class Sequence:
     def clear(self) -> None:
         """Gives up all its state."""
         self.truncate(0)
-        self.fixed = None
+        self.fixed = self.draft = None
 
     def reusable(self, tokens: list[int]) -> int:
         """How many of the first of `tokens` this sequence can supply."""
@@ -72,6 +76,8 @@ class Sequence:
         for states in (self.checkpoints, self.recent):
             for position in [position for position in states if position > length]:
                 del states[position]
+        if self.draft:
+            self.draft.truncate(length)
 
     def fork(self, length: int) -> "Sequence":
         """A new sequence that shares this one's blocks, truncated to `length`."""
@@ -79,6 +85,7 @@ class Sequence:
         self.checkpoint(length)
         pages = {group: pages.copy() for group, pages in self.pages.items()}
         twin = Sequence(self.tokens.copy(), pages, 0, self.recurrent, self.checkpoints.copy(), fixed=self.fixed)
+        twin.draft = self.draft and self.draft.fork()
         twin.truncate(length)
         twin.shared = -(-length // PAGE)
         self.shared = max(self.shared, twin.shared)
@@ -91,11 +98,13 @@ class Sequence:
 
     def drop_checkpoints(self) -> None:
         """Keeps only the state that it needs to go on."""
+        self.draft = None
         self.checkpoints = {length: block for length, block in self.checkpoints.items() if length == len(self.tokens)}
 
     def blocks(self) -> set[Block]:
         pages = (page for pages in self.pages.values() for page in pages if page)
-        return {*pages, *self.checkpoints.values(), *self.recent.values(), *(self.fixed.pages if self.fixed else ())}
+        others = (*(self.fixed.pages if self.fixed else ()), *(self.draft.sequence.blocks() if self.draft else ()))
+        return {*pages, *self.checkpoints.values(), *self.recent.values(), *others}
 
     def keepable(self, length: int) -> int:
         """The longest prefix, of at most `length` tokens, from which it could go on."""
@@ -106,3 +115,21 @@ class Sequence:
             if length and pages[oldest // PAGE] is None:
                 return 0
         return length
+
+
+@dataclass(eq=False)
+class DraftState:
+    """What a head for multi-token prediction keeps of a sequence. It may have skipped some of the positions."""
+
+    sequence: Sequence = field(default_factory=Sequence)  # on the head's engine: the token after each of `positions`
+    positions: list[int] = field(default_factory=list)  # those whose hidden states it has read
+    unread: dict[int, np.ndarray] = field(default_factory=dict)  # later hidden states, by position
+
+    def truncate(self, length: int) -> None:
+        """Keeps what follows from the first `length` tokens alone, and so no draft tokens."""
+        del self.positions[bisect.bisect_left(self.positions, length - 1) :]
+        self.sequence.truncate(len(self.positions))
+        self.unread = {position: row for position, row in self.unread.items() if position < length}
+
+    def fork(self) -> "DraftState":
+        return DraftState(self.sequence.fork(len(self.positions)), self.positions.copy(), self.unread.copy())

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 from qcandle.base import report
 from qcandle.base.errors import OutOfMemoryError
@@ -30,6 +31,7 @@ class StateStore:
         self.limit = 1 << 62
         self.held = 0  # bytes, with the spares
         self.prefixes, self._layout = PrefixCache(), layout
+        self.dependents: list[Callable[[], bool]] = []  # each frees the spares of a store that our sequences also use
         self._storage: BlockStorage | None = storage
         self._ids = itertools.count(NO_BLOCK + 1)
         self._leases: dict[int, _Lease] = {}
@@ -72,13 +74,13 @@ class StateStore:
 
     def trim(self) -> bool:
         """Frees the spares, and says whether there were any."""
-        before = self.held
+        before, others = self.held, [trim() for trim in self.dependents]
         for group, spares in self._collect().items():
             while spares and self._storage:
                 self._storage.free(spares.pop())
                 self.held -= self._layout.block_bytes[group]
         self._room = None
-        return self.held < before
+        return self.held < before or any(others)
 
     def close(self) -> None:
         self.prefixes.clear()

@@ -9,9 +9,11 @@ from tests.support.scripted import random_model, scripted_model
 
 @pytest.fixture
 def load():
-    """`qcandle.load` on the CPU, closed after the test."""
+    """`qcandle.load` on the CPU, closed after the test. It speculates only if asked, so steps can be counted."""
     with contextlib.ExitStack() as models:
-        yield lambda path, **options: models.enter_context(qcandle.load(path, "cpu", threads=1, **options))
+        yield lambda path, speculation=False, **options: models.enter_context(
+            qcandle.load(path, "cpu", threads=1, speculation=speculation, **options)
+        )
 
 
 @pytest.fixture

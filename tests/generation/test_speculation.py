@@ -1,9 +1,10 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 import qcandle
-from qcandle.tasks.generation.drafters import DraftToken, Lookup
+from qcandle.tasks.generation.drafters import Drafter, DraftToken, Lookup
 from qcandle.tasks.generation.speculation import Speculator
 from tests.support.scripted import eager, random_model, record_steps, scripted_model
 
@@ -41,7 +42,7 @@ def test_draft_tokens_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
 
 def test_lookup_follows_the_longest_match():
     def drafted(text):
-        draft = Lookup().draft(list(text.encode()), None)
+        draft = Lookup().draft(SimpleNamespace(tokens=list(text.encode())))
         return bytes(each.token for each, _ in zip(draft, range(5), strict=False))
 
     assert drafted("the red fox, a bad dog, the red") == b" fox,"
@@ -59,16 +60,16 @@ def simulated_speedup(accuracy, draft_cost, step_cost):
     """Against a simulated clock on which a plain step takes 1. The right token is always 0."""
     chance, now = random.Random(0), 0.0
 
-    class Drafter:
-        def draft(self, tokens, sampler):
+    class Simulated(Drafter):
+        def draft(self, job):
             nonlocal now
             while True:
                 now += draft_cost
-                yield DraftToken(int(chance.random() >= accuracy(len(tokens))), 0.9)
+                yield DraftToken(int(chance.random() >= accuracy(len(tokens))), 0.9, 0.9)
 
-    speculator, tokens = Speculator([Drafter()], lambda: now), []
+    speculator, tokens = Speculator([Simulated()], lambda: now), []
     while len(tokens) < 1000:
-        draft = speculator.propose(tokens, None, 100)
+        draft = speculator.draft(SimpleNamespace(tokens=tokens, room=100), 100)
         now += step_cost(1 + len(draft))
         produced = [0] * ([*draft, 1].index(1) + 1)
         speculator.observe(len(draft), produced)
@@ -83,8 +84,8 @@ def in_fours(tokens):
 @pytest.mark.parametrize("accuracy", [0, 0.2, 0.5, 0.9])
 @pytest.mark.parametrize("draft_cost", [0, 0.12, 1])
 @pytest.mark.parametrize("step_cost", [in_fours, lambda tokens: tokens])
-def test_speculation_never_costs_five_percent(accuracy, draft_cost, step_cost):
-    assert simulated_speedup(lambda position: accuracy, draft_cost, step_cost) > 0.95
+def test_speculation_never_costs_two_percent(accuracy, draft_cost, step_cost):
+    assert simulated_speedup(lambda position: accuracy, draft_cost, step_cost) > 0.98
 
 
 @pytest.mark.parametrize(("accuracy", "draft_cost"), [(0.95, 0), (0.6, 0), (0.8, 0.12)])

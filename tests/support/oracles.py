@@ -1,5 +1,6 @@
 """Outside references: llama.cpp, public test data, and the measures that compare logits."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -43,6 +44,40 @@ def llama_cpp_logits(path, tokens, context=None, **settings):
     logits = np.array(model.scores[: len(tokens)])
     model.close()
     return logits
+
+
+def llama_cpp_draft(path, tokens):
+    """Its head's logits and hidden states for each token after the first, given its model's for the token before."""
+    peer = llama_cpp_module()
+    settings, contexts = peer.llama_model_default_params(), []
+    settings.load_mtp = True
+    model = peer.llama_model_load_from_file(str(path).encode(), settings)
+    assert model
+
+    def run(kind, tokens, states):
+        settings = peer.llama_context_default_params()
+        settings.ctx_type, settings.n_ctx, settings.n_threads, settings.n_threads_batch = kind, 256, 1, 1
+        contexts.append(context := peer.llama_init_from_model(model, settings))
+        peer.llama_set_embeddings_nextn(context, True, False)
+        batch = peer.llama_batch_ext_init(context)
+        for position, token in enumerate(tokens):
+            index = peer.llama_batch_ext_add_token(batch, 0, token)
+            peer.llama_batch_ext_set_pos(batch, index, (ctypes.c_int32 * 4)(*[position] * 4))
+            peer.llama_batch_ext_set_output_logits(batch, index, True)
+            if states is not None:
+                state = peer.llama_embd(np.ctypeslib.as_ctypes(states[position]), 1, states.shape[1])
+                assert peer.llama_batch_ext_set_embd_state(batch, index, state)
+        assert peer.llama_process(context, peer.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+        peer.llama_batch_ext_free(batch)
+        sizes = peer.llama_vocab_n_tokens(peer.llama_model_get_vocab(model)), peer.llama_model_n_embd(model)
+        rows = peer.llama_get_logits(context), peer.llama_get_embeddings_nextn(context)
+        return [np.ctypeslib.as_array(each, (len(tokens), size)).copy() for each, size in zip(rows, sizes, strict=True)]
+
+    results = run(1, tokens[1:], run(0, tokens[:-1], None)[1])
+    for context in contexts:
+        peer.llama_free(context)
+    peer.llama_model_free(model)
+    return results
 
 
 def relative_error(actual, expected):

@@ -84,6 +84,15 @@ def record_steps(model):
 def eager(model):
     """Makes drafting and verifying look free, so that every draft token is verified."""
     speculator = model._loaded.scheduler._speculator
-    ticks = iter(range(10**9))
-    speculator._clock, speculator._estimated_costs = lambda: 1e-9 * next(ticks), lambda: [1.0] * 7
+    speculator._clock, speculator._costs = lambda: 0.0, _Free()
     return model
+
+
+class _Free:
+    plain, ratios = 1.0, [1.0] * 7
+
+    def ready(self, length):
+        return True
+
+    def record(self, checked, seconds):
+        return 1.0

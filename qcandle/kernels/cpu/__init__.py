@@ -10,13 +10,14 @@ from qcandle.kernels.backend import Batch
 from qcandle.kernels.cpu.blocks import Blocks
 from qcandle.kernels.cpu.lowering import lower
 from qcandle.kernels.cpu.mapped import map_matrices
-from qcandle.kernels.cpu.matrix import load_matrices
+from qcandle.kernels.cpu.matrix import Matrix, load_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
 from qcandle.program.ops import Op
 from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
 from qcandle.quant.formats import F32
+from qcandle.quant.tensor import FirstRows, Tensor
 
 MAX_TOKENS = 256
 
@@ -31,14 +32,20 @@ class CpuBackend:
 
     def __init__(
         self, program: Program, kv_type: KVType = "f16", threads: int | None = None, max_tokens: int = MAX_TOKENS,
-        mapped: bool = False, words: bool | None = None,
+        mapped: bool = False, words: bool | None = None, lender: "CpuBackend | None" = None,
     ) -> None:  # fmt: skip
+        """The matrices that a `lender` holds are not loaded again."""
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
         words = _uses_words(program, self.isa) if words is None else words
         self.program, self.layout = program, StateLayout(program.states, kv_type, words=words)
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
-        matrices = (map_matrices if mapped else load_matrices)(program.matrices, self.isa, self.threads)
+        lent, self.mapped = lender.matrices if lender else {}, mapped
+        own = [matrix for matrix in program.matrices if matrix not in lent]
+        matrices = lent | (map_matrices if mapped else load_matrices)(own, self.isa, self.threads)
+        starts = (matrix for op in program.ops for matrix in op.matrices if isinstance(matrix, FirstRows))
+        matrices |= {start: matrices[start.whole].view(start) for start in starts}
+        self.matrices: dict[Tensor, Matrix] = matrices
         self._plan, self._owners = Plan(program, matrices, self.layout, self.isa, max_tokens), list[Op]()
         for op in program.ops:
             lower(op, self._plan)
@@ -50,9 +57,10 @@ class CpuBackend:
             filler.blocks = self.blocks
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows))
+        plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows), len(batch.main_rows))
         for name, values in (("token", batch.tokens), ("position", batch.positions), ("output", batch.output_rows)):
             plan.indices[name][: len(values)] = values
+        plan.indices["main"][: sizes[2]] = batch.main_rows
         plan.extents[:, 2] = sizes
         for (rope, selected), angles in plan.angles.items():
             positions = plan.indices["position"][batch.output_rows if selected else slice(sizes[0])]
@@ -75,4 +83,4 @@ class CpuBackend:
         self._stop()
         for filler in self.fillers:
             filler.close()
-        del self._plan, self._pool, self.blocks, self.program, self._owners, self._lookups
+        del self._plan, self._pool, self.blocks, self.program, self._owners, self._lookups, self.matrices

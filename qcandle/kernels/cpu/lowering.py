@@ -73,7 +73,8 @@ def _concatenate(op: ops.Concatenate, plan: Plan) -> None:
 @lower.register
 def _select(op: ops.Select, plan: Plan) -> None:
     kernel = rows.select(plan.isa, op.x.width)
-    plan.step("select", kernel, plan.per_row(op.outs[0]), x=op.x, rows=plan.indices["output"], out=op.outs[0])
+    kept = plan.indices["main" if op.x.selected else "output"]
+    plan.step("select", kernel, plan.per_row(op.outs[0]), x=op.x, rows=kept, out=op.outs[0])
 
 
 def _encode(

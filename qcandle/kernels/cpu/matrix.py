@@ -58,6 +58,11 @@ class Matrix(Strips):
         self.data, self.panel_bytes = np.empty(0, np.uint8), 0
         self.paged_out = False  # parts of it will often be on disk only
 
+    def view(self, first_rows: Tensor) -> "Matrix":
+        view = Matrix(first_rows, self._isa)
+        view.data, view.panel_bytes = self.data, self.panel_bytes
+        return view
+
     def fill(self, expert: int, start: int, stop: int) -> None:
         first, last = expert * self.rows + start, expert * self.rows + stop
         source = whole_blocks(self._tensor, first, last)

@@ -18,8 +18,8 @@ from qcandle.program.program import Program
 from qcandle.program.state import StateLayout
 from qcandle.quant.tensor import Tensor
 
-Count = Callable[[int, int], int]
-"""A step's number of tasks, from the batch's numbers of tokens and outputs."""
+Count = Callable[[int, int, int], int]
+"""A step's number of tasks, from the batch's numbers of tokens, outputs and main outputs."""
 
 
 class Plan:
@@ -31,11 +31,11 @@ class Plan:
         self._shared: dict[Hashable, np.ndarray] = {}
         self.steps: list[Step] = []
         self.scratch = linear.scratch_size(max_tokens)  # bytes for each thread
-        # What the backend fills in for each batch. `extents` is the one group of a dense layer, for all the tokens
-        # and for the selected ones.
-        self.indices = {name: integers(max_tokens) for name in ("token", "position", "output")}
-        self.extents = integers(2, 3)
-        self.angles: dict[tuple[Rope, bool], np.ndarray] = {}  # for all the tokens, or the selected ones
+        # What the backend fills in for each batch. `extents` is the one group of a dense layer, for each value
+        # of `Activations.selected`.
+        self.indices = {name: integers(max_tokens) for name in ("token", "position", "output", "main")}
+        self.extents = integers(3, 3)
+        self.angles: dict[tuple[Rope, int], np.ndarray] = {}  # for all the tokens, or the selected ones
         self.counts: dict[Hashable, Count | Tables] = {}
 
     def reserve_scratch(self, size: int) -> None:

@@ -103,7 +103,7 @@ def run(op: Op, values: Values, batch: Batch) -> list[np.ndarray]:
             heads = np.hsplit(values[op.x], op.weight.shape[0])
             return [np.hstack([dense(x, op.head(index)) for index, x in enumerate(heads)])]
         case ops.Select():
-            return [values[op.x][batch.output_rows]]
+            return [values[op.x][batch.main_rows if op.x.selected else batch.output_rows]]
         case ops.Linear():
             x = normalize(values[op.x], op.norm) if op.norm else values[op.x]
             return [project(x, projection, values) for projection in op.projections]

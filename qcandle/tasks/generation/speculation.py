@@ -1,114 +1,112 @@
 """Speculative decoding: how many draft tokens a step should verify, from their acceptance rates and the steps' costs.
 
 A draft token is accepted only if it is the one that the sampler picks anyway, so nothing here changes a text.
+
+Costs are in plain steps. A choice is worth the tokens that it should yield, less those that the same time would yield
+at the recent speed. Each drafter has a credit of time, which bounds what it can lose.
 """
 
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from qcandle.runtime.engine import Feed
 from qcandle.tasks.generation.drafters import Drafter, DraftToken
 from qcandle.tasks.generation.job import Job
-from qcandle.tasks.generation.sampler import Sampler
+from qcandle.tasks.generation.step_costs import LONGEST, StepCosts
 
-LONGEST = 15
-ALLOWANCE = 0.02  # the share of plain decoding's time that drafting may lose
-_RESERVE = 8.0  # bounds credit and debt, so that one text or one stall does not decide for long
-_MEMORY = 400  # steps after which the measured cost of a size is in doubt
+ALLOWANCE = 0.01  # of plain decoding's time, which the drafters may lose between them
+_RESERVE, _DEBT = 8.0, 1.0  # bound the credit, so that one text or one stall does not decide for long
+_CAUTION = 0.4  # with less credit, only a likely draft is verified
+_ENOUGH = 0.5  # a draft that is worth this many tokens spares asking the next drafter
+_PRIOR, _WINDOW = 8, 48  # outcomes that a stated confidence counts for, and that an acceptance rate remembers
+
+
+@dataclass(eq=False)
+class _Record:
+    """A drafter's history, and its part in the current step."""
+
+    drafter: Drafter
+    credit: float
+    rates: dict[float, tuple[float, int]] = field(default_factory=dict)  # by confidence, with the count of outcomes
+    draft: list[DraftToken] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def rate(self, confidence: float) -> float:
+        return self.rates[confidence][0] if confidence in self.rates else confidence
+
+    def learn(self, produced: list[int]) -> None:
+        """The first token that was not verified counts too."""
+        expected: set[float] = set()
+        for drafted, token in zip(self.draft, produced, strict=False):
+            for confidence in expected | {drafted.confidence}:
+                rate, count = self.rates.get(confidence, (confidence, _PRIOR))
+                self.rates[confidence] = rate + ((drafted.token == token) - rate) / (count + 1), min(count + 1, _WINDOW)
+            if drafted.token != token:
+                break
+            expected = {drafted.outlook}
 
 
 class Speculator:
+    """The drafters are asked in turn, so the cheapest goes first."""
+
     def __init__(self, drafters: list[Drafter], clock: Callable[[], float] = time.perf_counter) -> None:
-        self._drafters, self._clock = drafters, clock
-        self._rates: dict[tuple[Drafter, float], float] = {}  # the acceptance rate for each confidence
-        self._timings: dict[int, deque[float]] = {}  # recent seconds for a step of each `_size`
-        self._last_timed: dict[int, int] = {}
-        self._costs: list[float] = []  # seconds by draft tokens verified, once a plain step has been timed
-        self._steps = 0
-        self._credit = 1.0  # plain steps' worth of time that may still be lost
-        self._drafts: dict[Drafter, list[DraftToken]] = {}
-        self._began = self._proposed = self._drafting = 0.0
+        self.drafters, self._clock, self._costs = drafters, clock, StepCosts()
+        self._records = [_Record(drafter, drafter.credit) for drafter in drafters]
+        self._chosen: _Record | None = None
+        self._tokens = self._time = 4.0  # decaying sums, whose ratio is the recent speed
+        self._proposed = 0.0
 
-    def draft(self, job: Job) -> list[int]:
-        return self.propose(job.tokens, job.sampler, job.room - 1)
+    def prepare(self, job: Job, feed: Feed, alone: bool) -> None:
+        for drafter in self.drafters:
+            drafter.prepare(job, feed, alone)
 
-    def propose(self, tokens: list[int], sampler: Sampler, room: int) -> list[int]:
-        """At most `room` tokens to feed after `tokens`. Call `observe` after the step."""
-        self._drafts, self._drafting, self._began, proposal = {}, 0.0, self._clock(), []
-        if self._costs and self._credit > 0 and room > 0:
-            for drafter in self._drafters:
-                if proposal := self._draft(drafter, tokens, sampler, self._costs[: room + 1]):
-                    break
+    def draft(self, job: Job, most: int) -> list[int]:
+        """Tokens to feed after the job's. Call `observe` after the step."""
+        most = min(most, job.room - 1, LONGEST) if self._costs.ready(len(job.tokens)) else 0
+        speed = max(self._tokens / self._time, 1)
+        self._chosen, best, count = None, 1 - speed, 0
+        for record in self._records:
+            record.draft, record.seconds = [], 0.0
+            if most > 0 and record.credit > 0 and best < _ENOUGH:
+                worth, length = self._draft(record, job, most, speed)
+                if length and worth > best:
+                    self._chosen, best, count = record, worth, length
         self._proposed = self._clock()
-        return proposal
-
-    def prefill(self, tokens: list[int], stop: int) -> None:
-        """Lets the drafters read a prompt as far as the model has."""
-        for drafter in self._drafters:
-            drafter.read(tokens, stop)
+        return [drafted.token for drafted in self._chosen.draft[:count]] if self._chosen else []
 
     def observe(self, checked: int, produced: list[int]) -> None:
         """Learns from a step that was fed `checked` draft tokens."""
-        seconds, self._steps = self._clock() - self._proposed, self._steps + 1
-        self._timings.setdefault(_size(checked), deque(maxlen=5)).append(seconds)
-        self._last_timed[_size(checked)] = self._steps
-        for drafter, draft in self._drafts.items():
-            for drafted, token in zip(draft, produced, strict=False):  # the first unverified one counts too
-                rate = self._rate(drafter, drafted)
-                self._rates[drafter, drafted.confidence] = rate + 0.08 * ((drafted.token == token) - rate)
-                if drafted.token != token:
-                    break
-        if checked or not self._costs or self._steps % 8 == 0:
-            self._costs = self._estimated_costs()
-        plain = self._costs[0] if self._costs else seconds
-        spent = (self._proposed - self._began + (seconds if checked else plain)) / plain
-        self._credit = max(-_RESERVE, min(self._credit + len(produced) * (1 + ALLOWANCE) - spent, _RESERVE))
+        if not produced:  # it failed, or the text has ended
+            return
+        plain = self._costs.plain or 1.0
+        spent = cost = self._costs.record(checked, self._clock() - self._proposed)
+        for record in self._records:
+            record.learn(produced)
+            gain = (len(produced) - cost) * (record is self._chosen) - record.seconds / plain
+            gain += len(produced) * ALLOWANCE / len(self._records)
+            record.credit, spent = max(-_DEBT, min(record.credit + gain, _RESERVE)), spent + record.seconds / plain
+        self._tokens, self._time = 0.95 * self._tokens + len(produced), 0.95 * self._time + spent
 
-    def _draft(self, drafter: Drafter, tokens: list[int], sampler: Sampler, costs: list[float]) -> list[int]:
-        """Drafts while a few more may raise the tokens per second, and keeps the best number of them."""
-        draft = self._drafts[drafter] = []
-        expected, survival = [1.0], 1.0  # tokens that a step yields, by the draft tokens that it verifies
-        before = self._clock()
-        for drafted in itertools.islice(drafter.draft(tokens, sampler), len(costs) - 1):
-            seconds = self._clock() - before
-            each = seconds if draft else min(seconds, costs[0] / 8)  # the first also pays for catching up
-            self._drafting += seconds
-            draft.append(drafted)
-            rate = self._rate(drafter, drafted)
-            survival *= rate
-            expected.append(expected[-1] + survival)
+    def _draft(self, record: _Record, job: Job, most: int, speed: float) -> tuple[float, int]:
+        """Drafts while a few more tokens may be worth it. Returns the best worth, and how many tokens have it."""
+        costs = [cost for cost in self._costs.ratios[: most + 1] if cost <= 1.25 + record.credit]
+        best, expected, survival = (1 - speed, 0), 1.0, 1.0
+        began = before = self._clock()
+        for count, drafted in enumerate(itertools.islice(record.drafter.draft(job), len(costs) - 1), 1):
+            record.draft.append(drafted)
+            survival *= record.rate(drafted.confidence)
+            if count == 1 and record.credit < _CAUTION and survival < 0.5:
+                break
+            expected += survival
+            best = max(best, (expected - speed * costs[count], count))
+            each, rate = (self._clock() - before) / self._costs.plain, record.rate(drafted.outlook)
+            each = each if count > 1 else min(each, 1 / 8)  # the first also pays for catching up
             gains = itertools.accumulate(survival * rate**more for more in range(1, 5))
-            speeds = (
-                (expected[-1] + gain) / (cost + self._drafting + more * each)
-                for more, (gain, cost) in enumerate(zip(gains, costs[len(expected) :], strict=False), 1)
-            )
-            if max(speeds, default=0) <= max(e / (c + self._drafting) for e, c in zip(expected, costs, strict=False)):
+            ahead = enumerate(zip(gains, costs[count + 1 :], strict=False), 1)
+            if not any(expected + gain - speed * (cost + more * each) > best[0] for more, (gain, cost) in ahead):
                 break
             before = self._clock()
-        best = max(range(len(expected)), key=lambda count: expected[count] / (costs[count] + self._drafting))
-        return [drafted.token for drafted in draft[:best]]
-
-    def _rate(self, drafter: Drafter, drafted: DraftToken) -> float:
-        return self._rates.get((drafter, drafted.confidence), drafted.confidence)
-
-    def _cost(self, size: int) -> float | None:
-        """A low recent timing, since other programs only ever add to one."""
-        timings = self._timings.get(size, ())
-        if len(timings) < 2 or (size and self._steps - self._last_timed[size] >= _MEMORY):
-            return None
-        return sorted(timings)[len(timings) // 3]
-
-    def _estimated_costs(self) -> list[float]:
-        """An unmeasured size is assumed cheap, so that it gets tried."""
-        if not (plain := self._cost(0)):
-            return []
-        costs = [plain]
-        for size in range(1, _size(LONGEST) + 1):
-            costs.append(self._cost(size) or 1.3 * costs[-1])
-        return [min(costs[_size(checked) :]) for checked in range(LONGEST + 1)]
-
-
-def _size(checked: int) -> int:
-    """Steps of one size cost about the same: kernels have tiles for one, two and four tokens."""
-    return min(checked, 2 + checked // 4)
+        record.seconds = self._clock() - began
+        return best
