@@ -72,10 +72,12 @@ class CpuBackend:
             for count in plan.counts.values()
         ]
         if self.timings is None:
-            self._pool.run(counts)
+            self._pool.run(counts, self.threads)
         else:
             for index, (op, step) in enumerate(zip(self._owners, plan.steps, strict=True)):
-                self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(counts, index)
+                self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(
+                    counts, self.threads, index
+                )
         outputs = self.program.outputs.items()
         return {name: plan.buffer(value)[: sizes[value.selected], : value.width].copy() for name, value in outputs}
 

@@ -9,7 +9,7 @@ from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linea
 from qcandle.kernels.cpu.panels import Encoding, encoding_for
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.tables import SPARE_PARTIALS, AttentionTables, RecurrentTables
-from qcandle.kernels.layout import SLAB
+from qcandle.kernels.layout import SLAB, STRIP
 from qcandle.program import ops
 from qcandle.program.ops import Normalization, Projection
 from qcandle.quant.tensor import Tensor
@@ -118,6 +118,12 @@ def _project(
         matrix.strips, waits, factors=np.array(factors, np.int64), strips=matrix.strips, groups=groups, out=out,
         stride=out.strides[0], operands=plan.operands(projection.operands),
     )  # fmt: skip
+    if matrix.experts == 1:
+        matrices = [plan.matrices[layer.weight] for layer in projection.layers]
+        panels = range(STRIP // plan.isa.lanes)
+        plan.steps[-1].streams = [
+            (m.data.ctypes.data + p * m.panel_bytes, m.strip_bytes) for m in matrices for p in panels
+        ]
 
 
 @lower.register
