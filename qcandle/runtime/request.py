@@ -40,6 +40,11 @@ class Request(abc.ABC):
         return len(self.tokens) - len(self.sequence.tokens)
 
     @property
+    def first_output(self) -> int:
+        """The position of the first token whose logits it still needs."""
+        return len(self.tokens) - 1
+
+    @property
     def source_key(self) -> Hashable:
         return self.source and self.source.key
 

@@ -20,6 +20,9 @@ from qcandle.runtime.sequence import common_length, thinned
 SHARED_CHUNK = 64
 """Prompt tokens in a CPU step that others are waiting on."""
 
+MOST_OUTPUTS = 128
+"""Rows of logits that one request gets from a step, when its prompt is scored."""
+
 CHECKPOINT_INTERVAL = 1024
 """Recurrent state is also kept after every this many tokens."""
 
@@ -60,7 +63,7 @@ class Scheduler:
     def _step(self) -> None:
         self._retire()
         for request in self.running:  # drops rejected draft tokens, and what an interrupted step left
-            request.sequence.truncate(len(request.tokens) - 1)
+            request.sequence.truncate(request.first_output)
         self._admit()
         active = [each for each in self.running if not (each.paused or each.done or each in self._followers)]
         feeds = {request: self._feed(request, count) for request, count in self._shares(active).items() if count}
@@ -88,7 +91,8 @@ class Scheduler:
 
     def _feed(self, request: Request, count: int) -> Feed:
         start = len(request.sequence.tokens)
-        feed = Feed(request.sequence, request.tokens[start : start + count], int(count == request.unread))
+        stop = min(start + count, request.first_output + MOST_OUTPUTS)
+        feed = Feed(request.sequence, request.tokens[start:stop], max(0, stop - request.first_output))
         feed.source = request.source
         if self._engine.store.most_checkpoints and not request.frugal:
             feed.checkpoints = request.checkpoints | {-(-(start + 1) // CHECKPOINT_INTERVAL) * CHECKPOINT_INTERVAL}
@@ -159,7 +163,7 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         """Gives it the longest prefix that has been read, or has it wait for a longer one that is being read."""
-        store, prompt = self._engine.store, request.tokens[:-1]
+        store, prompt = self._engine.store, request.tokens[: request.first_output]
         with self._engine.lock:
             try:
                 store.check_fits(len(request.tokens), len(request.source.tokens) if request.source else 0)

@@ -61,7 +61,6 @@ def test_forced_text_is_spelled_exactly_in_real_vocabularies(name):
     ("schema", "cause"),
     [
         ({"type": "text"}, "text"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"const": {1}}, "not JSON"),
@@ -70,6 +69,14 @@ def test_forced_text_is_spelled_exactly_in_real_vocabularies(name):
 def test_a_schema_that_cannot_be_enforced_is_refused(model, schema, cause):
     with pytest.raises(qcandle.QcandleError, match=cause):
         model.generate("x", json_schema=schema)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_a_warning_unless_strict(model, caplog):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    assert model.generate("x", json_schema=schema).text == "[]"
+    assert "uniqueItems" in caplog.text
+    with pytest.raises(qcandle.QcandleError, match="uniqueItems"):
+        model.generate("x", json_schema=schema, strict=True)
 
 
 def chain(length, link):

@@ -85,8 +85,8 @@ def test_penalties_count_the_answer_and_the_recent_window():
     ("name", "value"),
     [
         *(("temperature", value) for value in (-1, float("nan"), float("inf"), "1", True)),
-        *(("top_k", -1), ("top_k", 1.5), ("top_p", 1.1), ("min_p", -0.1), ("repeat_penalty", 0), ("seed", 0.5)),
-        *(("max_tokens", -1), ("stop", ""), ("stop", [1]), ("logprobs", 21), ("json_schema", "{}"), ("temprature", 1)),
+        *(("top_k", -2), ("top_k", 1.5), ("top_p", 1.1), ("min_p", -0.1), ("repeat_penalty", 0), ("seed", 0.5)),
+        *(("max_tokens", -2), ("stop", ""), ("stop", [1]), ("logprobs", 21), ("json_schema", "{}"), ("temprature", 1)),
         ("logit_bias", {1: float("nan")}),
     ],
 )

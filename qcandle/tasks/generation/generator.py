@@ -1,6 +1,5 @@
 """Prompts and settings to jobs, and jobs to results. The Python API, the terminal and the server all come here."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +10,17 @@ from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.generation.conversation import fitted
+from qcandle.tasks.generation.driver import Driver
+from qcandle.tasks.generation.guide import Guide
 from qcandle.tasks.generation.job import Job
+from qcandle.tasks.generation.marks import Marks
 from qcandle.tasks.generation.result import Completion
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from qcandle.tasks.generation.grammar import Vocabulary
+    from qcandle.tasks.generation.grammar import Matcher, Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages."""
@@ -44,9 +46,10 @@ class Generator:
             )
         self.engine, self.scheduler, self.tokenizer = engine, scheduler, tokenizer
         self.template, self.defaults, self.start_token = template, defaults, start_token
+        self.driver = Driver(scheduler)
 
-    @functools.cached_property
-    def _vocabulary(self) -> "Vocabulary":
+    @forking.cached_property
+    def vocabulary(self) -> "Vocabulary":
         from qcandle.tasks.generation.grammar import Vocabulary
 
         return Vocabulary(self.tokenizer)
@@ -91,26 +94,31 @@ class Generator:
         reply: bool = False,
         grammar: str | None = None,
         special: bool = False,
+        guide: Guide | None = None,
+        scored_from: int | None = None,
     ) -> Job:
         """A `reply` starts a text of its own. `grammar` is in Lark. `special` shows control tokens in the text."""
         if len(ids) > self.engine.context:
             raise ContextError(len(ids), self.engine.context)
         if not ids:
             raise QcandleError("The chat template made an empty prompt. Choose another with --chat-template.")
-        for token in settings.logit_bias:
-            checked_number("logit_bias", token, int, 0, len(self.tokenizer) - 1)
         if suppressed := self.tokenizer.suppressed_ids:
             settings = settings.updated({"logit_bias": {**dict.fromkeys(suppressed, -100), **settings.logit_bias}})
-        if grammar is None and settings.json_schema is not None:
-            from qcandle.tasks.generation.grammar import json_rule
-
-            grammar = f"start: {json_rule(settings.json_schema)}"
-        matcher = self._vocabulary.matcher(grammar) if grammar else None
+        if guide is None:
+            matcher = self.vocabulary.matcher(grammar) if grammar else self._matcher(settings)
+            guide = Guide(Marks(self.tokenizer), matcher)
         source, ids = (None, ids) if self.start_token is None else (EncoderInput(ids), [self.start_token])
         decoder = self.tokenizer.decoder(() if reply or source else ids[-8:], special)
-        job = Job(ids, settings, self.engine.context, decoder, self.tokenizer, matcher)
+        job = Job(ids, settings, self.engine.context, decoder, self.tokenizer, guide, scored_from)
         job.source = source
         return job
+
+    def _matcher(self, settings: SamplingSettings) -> "Matcher | None":
+        if not settings.constraint:
+            return None
+        from qcandle.tasks.generation import grammar
+
+        return self.vocabulary.first(grammar.constraint_rules(settings), grammar.subject(settings), "start: {}".format)
 
     def complete(self, jobs: list[Job]) -> list[Completion]:
         try:

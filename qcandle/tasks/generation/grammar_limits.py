@@ -7,6 +7,7 @@ or interrupted, so a grammar that might do either is first compiled by a child p
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -32,16 +33,17 @@ _trials = threading.Semaphore(2)  # at once, which bounds their memory
 _stack_lock = threading.Lock()  # `threading.stack_size` is one setting for the whole process
 
 
-def compile_within_limits(lark: str, build: Callable[[], T]) -> T:
+def compile_within_limits(lark: str, subject: str, build: Callable[[], T]) -> T:
     """The result of `build`, which compiles `lark` in another thread. It may not call `forking.postponed`."""
     if _needs_trial(lark) and (problem := _trial(lark, MOST_SECONDS, MOST_MEMORY)):
-        raise QcandleError(f"The JSON schema is too complex: {problem}. Simplify it.")
+        raise QcandleError(f"{subject} is too complex: {problem}. Simplify it.")
     return _start(build, 2 * MOST_STACK).result()
 
 
 def _needs_trial(lark: str) -> bool:
-    """A short schema is cheap unless it has regular expressions, or intersects many others."""
-    return len(lark) > 8192 or '"pattern' in lark or lark.count('"$ref"') > 8 or '"allOf"' in lark
+    """A short schema is cheap unless it has regular expressions, or intersects many others. `%lark` is a user's own."""
+    risky = ('"pattern', '"allOf"', "%lark", " & ")
+    return len(lark) > 8192 or lark.count('"$ref"') > 8 or any(word in lark for word in risky)
 
 
 @functools.lru_cache(maxsize=32)
@@ -58,7 +60,7 @@ def _trial(lark: str, seconds: float, memory: int) -> str | None:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
     except OSError as error:
-        raise QcandleError(f"Cannot start the process that checks a JSON schema: {error}. Try again.") from None
+        raise QcandleError(f"Cannot start the process that checks a grammar: {error}. Try again.") from None
     if not child.returncode or _STARTED not in child.stdout:
         return None
     return {
@@ -98,6 +100,7 @@ def _run_trial() -> int:
     os.write(1, _STARTED)
     deadline, process = time.process_time() + seconds, psutil.Process()
     tokenizer = llguidance.LLTokenizer("byte")
+    lark = re.sub(r'(?<=\s)<[^<>\s"\\]+>(?=\s|$)', "<[0]>", lark)  # it lacks the model's control tokens
     future = _start(lambda: llguidance.LLMatcher(tokenizer, lark, log_level=0).compute_bitmask(), MOST_STACK)
     while not wait([future], 0.05).done:
         if time.process_time() > deadline:

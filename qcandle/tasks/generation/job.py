@@ -2,22 +2,21 @@
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.runtime.request import Request
 from qcandle.runtime.sequence import Sequence
+from qcandle.tasks.generation.guide import Guide
 from qcandle.tasks.generation.markers import MarkerScanner
+from qcandle.tasks.generation.marks import Marks
+from qcandle.tasks.generation.restrictions import Restrictions
 from qcandle.tasks.generation.result import Completion, FinishReason, Logprob
 from qcandle.tasks.generation.sampler import Sampler, log_normalizer, top_tokens
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text.decoder import Decoder
 from qcandle.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from qcandle.tasks.generation.grammar import Matcher
 
 
 def _message_starts(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
@@ -37,19 +36,28 @@ class Job(Request):
         context: int,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        matcher: "Matcher | None" = None,
+        guide: Guide,
+        scored_from: int | None = None,
     ) -> None:
+        """The tokens of the prompt from position `scored_from` on, which is at least 1, get log-probabilities too."""
         super().__init__(prompt, _message_starts(prompt, tokenizer))
         self.sampler = Sampler(settings, len(prompt))
-        self.cached, self.constrained = 0, matcher is not None
+        self.cached, self.constrained, self.guide = 0, guide.matcher is not None, guide
         self.pieces: deque[str] = deque()  # text that has not been read
         self.logprobs: list[Logprob] = []
         self.backlog: int | None = None  # with this many unread pieces the job is paused
-        self._settings, self._decoder, self._matcher = settings, decoder, matcher
-        self._end_ids, self._vocabulary = tokenizer.end_ids, len(tokenizer)  # further rows of logits are padding
+        self.prompt_logprobs: list[Logprob] | None = None if scored_from is None else []
+        self._unscored = len(prompt) if scored_from is None else scored_from  # the next position to score
+        self.checkpoints.add(self._unscored - 1)
+        self._settings, self._decoder, self._restrictions = settings, decoder, Restrictions(settings, tokenizer)
+        self._vocabulary = len(tokenizer)  # further rows of logits are padding
+        self._end_logprob: Logprob | None = None
         self._limit = context if settings.max_tokens is None else min(context, len(prompt) + settings.max_tokens)
-        self._stops, self._text = MarkerScanner(settings.stop), ""
-        self._finish_reason: FinishReason | None = None if self.room else "length"
+        marks = Marks(tokenizer, guide.marks.by_token)  # and those of the stop strings, which only the scanner sees
+        self._stop_strings = {each: stop for stop in settings.stop for each in (stop, marks.marked(stop)) if each}
+        self._stops, self._text, self._marks = MarkerScanner(list(self._stop_strings)), "", marks.by_token
+        self._hidden = {ord(mark): None for token, mark in self._marks.items() if token not in guide.marks.by_token}
+        self._finish_reason: FinishReason | None = None if self.room or self._unscored < len(prompt) else "length"
         self._started = self._first_token = self._last_token = 0.0
 
     @property
@@ -64,6 +72,10 @@ class Job(Request):
     def room(self) -> int:
         return self._limit - len(self.tokens)
 
+    @property
+    def first_output(self) -> int:
+        return self._unscored - 1 if self._unscored < self.prompt_length else len(self.tokens) - 1
+
     def start(self, sequence: Sequence) -> None:
         super().start(sequence)
         if not self._started:
@@ -72,6 +84,8 @@ class Job(Request):
 
     def advance(self, rows: np.ndarray, draft: list[int]) -> None:
         """Each row after the first is valid only if the draft token before it is accepted."""
+        if self._unscored < self.prompt_length:
+            rows = self._score(rows)
         for index, logits in enumerate(rows):
             if self.done or (index and self.tokens[-1] != draft[index - 1]):
                 break
@@ -87,7 +101,7 @@ class Job(Request):
         return self.so_far()
 
     def so_far(self) -> Completion:
-        return Completion(
+        result = Completion(
             text=self._text,
             tokens=self.tokens[self.prompt_length :],
             finish_reason=self._finish_reason or "length",
@@ -96,30 +110,55 @@ class Job(Request):
             prompt_seconds=max(0.0, self._first_token - self._started),
             generation_seconds=self._last_token - self._first_token,
             logprobs=None if self._settings.logprobs is None else self.logprobs,
+            content=self._text,
+            stop=self._stop_strings.get(self._stops.marker or ""),
+            prompt_logprobs=self.prompt_logprobs,
+            end_logprob=self._end_logprob,
         )
+        return self.guide.completed(result)
+
+    def _score(self, rows: np.ndarray) -> np.ndarray:
+        """Takes the rows that predict tokens of the prompt, and returns the rest."""
+        assert self.prompt_logprobs is not None
+        tokens = self.tokens[self._unscored : self._unscored + len(rows)]
+        for token, logits in zip(tokens, rows[:, : self._vocabulary], strict=False):
+            self.prompt_logprobs.append(self._logprob(token, logits - log_normalizer(logits)))
+            self._unscored += 1
+        if self._unscored == self.prompt_length and not self.room:
+            self._first_token = self._last_token = time.perf_counter()
+            self._finish_reason = "length"
+        return rows[len(tokens) :]
+
+    def _logprob(self, token: int, scores: np.ndarray) -> Logprob:
+        count = self._settings.logprobs
+        best = sorted(top_tokens(scores, count), key=lambda other: -scores[other])[:count] if count else []
+        return Logprob(int(token), float(scores[token]), {int(other): float(scores[other]) for other in best})
 
     def _choose(self, logits: np.ndarray) -> None:
-        alternatives = self._settings.logprobs
-        scores = None if alternatives is None else logits - log_normalizer(logits)
-        if self._matcher:
-            self._matcher.forbid(logits)
+        scores = None if self._settings.logprobs is None else logits - log_normalizer(logits)
+        self.guide.forbid(logits)
+        self._restrictions.forbid(logits, self.tokens, len(self.tokens) - self.prompt_length)
         token = self.sampler.sample(logits, self.tokens)
         self._last_token = time.perf_counter()
         self._first_token = self._first_token or self._last_token
-        if token in self._end_ids:
+        if token in self._restrictions.end_ids:
+            self._end_logprob = None if scores is None else self._logprob(token, scores)
             self._write("", "stop")
             return
         if scores is not None:
-            best = sorted(top_tokens(scores, alternatives), key=lambda other: -scores[other]) if alternatives else []
-            top = {int(other): float(scores[other]) for other in best[:alternatives]}
-            self.logprobs.append(Logprob(token, float(scores[token]), top))
+            self.logprobs.append(self._logprob(token, scores))
         self.tokens.append(token)
-        complete = self._matcher and self._matcher.take(token)
-        self._write(self._decoder.feed(token), "stop" if complete else None if self.room else "length")
+        complete = self.guide.take(token)
+        piece = self._decoder.feed(token)
+        self._write(self._marks.get(token, piece), "stop" if complete else None if self.room else "length")
 
     def _write(self, piece: str, reason: FinishReason | None) -> None:
         piece = self._stops.feed(piece + self._decoder.flush() if reason else piece, final=bool(reason))
-        if piece:
+        piece, held = piece.translate(self._hidden), "" if self._stops.found else self._stops.held
+        reason = "stop" if self._stops.found else reason
+        if self.guide.read(piece, held.translate(self._hidden), bool(reason)):
+            reason = "stop"
+        if piece := self.guide.marks.spelled(piece):
             self._text += piece
             self.pieces.append(piece)
-        self._finish_reason = "stop" if self._stops.found else reason  # last: a reader may now leave
+        self._finish_reason = reason  # last: a reader may now leave

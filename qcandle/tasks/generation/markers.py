@@ -11,6 +11,11 @@ class MarkerScanner:
         self.found = False
         self.held = ""  # once a marker is found: it, and all that followed
 
+    @property
+    def marker(self) -> str | None:
+        """The one that was found."""
+        return next((marker for marker in self._markers if self.found and self.held.startswith(marker)), None)
+
     def feed(self, piece: str, final: bool = False) -> str:
         """The text that is now known to precede every marker."""
         text = self.held + piece

@@ -1,0 +1,55 @@
+"""Control tokens inside a string.
+
+A mark is one character that stands for a control token. Marks are lone surrogates, which no decoded text contains, so
+a model that spells a control token in ordinary tokens cannot be taken to have written it.
+"""
+
+import re
+
+from qcandle.text.tokenizer import Tokenizer
+
+FIRST, LAST = 0xD800, 0xDFEF  # the last surrogates are left for the slots of patterns
+MARK = f"[{chr(FIRST)}-{chr(LAST)}]"
+
+
+class Marks:
+    def __init__(self, tokenizer: Tokenizer, by_token: dict[int, str] | None = None) -> None:
+        self.tokenizer, self.by_token = tokenizer, dict(by_token or {})
+
+    def marked(self, text: str) -> str:
+        """`text` with a mark for each control token that it spells."""
+        pieces = self.tokenizer._control.split(text)
+        return "".join(piece if isinstance(piece, str) else self._mark(piece) for piece in pieces)
+
+    def spelled(self, text: str) -> str:
+        return re.sub(MARK, lambda match: self.tokenizer.decode([self.token(match[0])], special=True), text)
+
+    def token(self, mark: str) -> int:
+        return next(token for token, other in self.by_token.items() if other == mark)
+
+    def tokens(self, text: str) -> list[int]:
+        """Ids that spell a marked text exactly."""
+        runs = enumerate(re.split(f"({MARK})", text))
+        return [id for index, run in runs for id in ([self.token(run)] if index % 2 else spell(self.tokenizer, run))]
+
+    def within(self, text: str) -> "Marks":
+        """A copy with only the marks that `text` has."""
+        return Marks(self.tokenizer, {token: mark for token, mark in self.by_token.items() if mark in text})
+
+    def _mark(self, token: int) -> str:
+        if token not in self.by_token:
+            code = max(map(ord, self.by_token.values()), default=FIRST - 1) + 1
+            if code > LAST:
+                return self.tokenizer.decode([token], special=True)
+            self.by_token[token] = chr(code)
+        return self.by_token[token]
+
+
+def spell(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Ordinary tokens for exactly this text, with no space added before it."""
+    lead, ids = (tokenizer.encode("\x02" + each, False, False) for each in ("", text))
+    if b"".join(map(tokenizer.token_bytes, ids[len(lead) :])) == text.encode():
+        return ids[len(lead) :]
+    pieces = enumerate(map(tokenizer.token_bytes, range(len(tokenizer))))  # the tokenizer normalizes this text
+    singles = {piece[0]: token for token, piece in pieces if len(piece) == 1}
+    return [singles[byte] for byte in text.encode()]

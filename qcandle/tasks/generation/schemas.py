@@ -1,0 +1,119 @@
+"""JSON schemas as users write them, to schemas that llguidance can enforce."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Schema = dict[str, Any]
+
+_LARGEST = 2**53 - 1  # llguidance holds bounds as doubles
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINERS = ("$ref", "anyOf", "oneOf", "allOf")
+_OPENERS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_PLAIN_FORMATS = ("path", "file-path", "directory-path", "binary", "password", "int32", "int64", "float", "double")
+
+
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """`schema` and all within it. Each is visited before its children are looked up, so it may be changed."""
+    stack = [schema]
+    while stack:
+        if isinstance(node := stack.pop(), list):
+            stack += node
+        elif isinstance(node, dict):
+            yield node
+            stack += [node[key] for key in _NESTED if key in node]
+            stack += [list(node[key].values()) for key in _MAPS if isinstance(node.get(key), dict)]
+
+
+def resolved(root: Schema, reference: Any) -> Any:
+    """What a local `$ref` points to, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
+
+
+def make_enforceable(schema: Schema) -> None:
+    """Rewrites `schema` in place. It then allows no more than before, and no properties but those that it lists."""
+    shared = _intersected(schema)
+    for node in subschemas(schema):
+        for rewrite in _REWRITES:
+            rewrite(node)
+        required = node.get("required")
+        if isinstance(properties := node.get("properties"), dict) and properties and id(node) not in shared:
+            listed = not isinstance(required, list) or all(isinstance(n, str) and n in properties for n in required)
+            if listed and not node.keys() & _OPENERS:
+                node["additionalProperties"] = False
+
+
+def drop_patterns(schema: Schema) -> bool:
+    """Whether it had any. They are what llguidance most often cannot compile: it has no look-around."""
+    dropped = False
+    for node in subschemas(schema):
+        dropped |= node.pop("pattern", None) is not None
+        if node.pop("patternProperties", None) is not None:
+            dropped, node["additionalProperties"] = True, True
+    return dropped
+
+
+def _intersected(root: Schema) -> set[int]:
+    """The schemas that describe only a part of an object, and so cannot rule out the properties of another part."""
+    found: set[int] = set()
+    stack: list[Any] = [
+        node
+        for node in subschemas(root)
+        if len(node.keys() & {"properties", *_COMBINERS}) > 1
+        or (isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1)
+    ]
+    while stack:
+        if isinstance(node := stack.pop(), list):
+            stack += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found.add(id(node))
+            stack += [resolved(root, node.get("$ref")), *(node.get(key) for key in _COMBINERS[1:])]
+    return found
+
+
+def _clamp_bounds(node: Schema) -> None:
+    """Such as those of int64."""
+    for key in _BOUNDS:
+        bound = node.get(key)
+        if isinstance(bound, int | float) and (bound < -_LARGEST if "inimum" in key else bound > _LARGEST):
+            node[key] = _LARGEST if bound > 0 else -_LARGEST
+
+
+def _spell_format(node: Schema) -> None:
+    """pydantic's and OpenAPI's own formats."""
+    name = node.get("format")
+    if name in _PLAIN_FORMATS:
+        del node["format"]
+    elif name in [f"uuid{version}" for version in range(1, 9)] and "pattern" not in node:
+        version = node.pop("format")[-1]
+        node["pattern"] = f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+
+
+def _list_names(node: Schema) -> None:
+    """pydantic's `dict[Literal[...], T]`."""
+    names = node.get("propertyNames")
+    if not isinstance(names, Mapping) or "properties" in node:
+        return
+    listed = [names["const"]] if "const" in names else names.get("enum")
+    if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
+        node["properties"] = dict.fromkeys(listed, node.get("additionalProperties", True))
+        node["additionalProperties"] = False
+    if "properties" in node or names == {"type": "string"}:
+        del node["propertyNames"]
+
+
+def _allow_null(node: Schema) -> None:
+    """OpenAPI's spelling."""
+    if node.get("nullable") is True and isinstance(node.get("type"), str) and node["type"] != "null":
+        node["type"] = [node["type"], "null"]
+
+
+_REWRITES: tuple[Callable[[Schema], None], ...] = (_clamp_bounds, _spell_format, _list_names, _allow_null)
