@@ -13,6 +13,7 @@ def private_cache(tmp_path_factory):
     """Tests never touch the user's cache. QCANDLE_TEST_CACHE keeps compiled kernels between runs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCANDLE_CACHE", os.environ.get("QCANDLE_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         yield
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from qcandle import models
 from qcandle.adapters import Lora
 from qcandle.api import resolve
+from qcandle.api.preset import Preset
 from qcandle.base import forking
 from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
@@ -36,12 +37,12 @@ class LoadedModel:
 
     def __init__(
         self, file: ModelFile, start: Callable[[str], Engine], parallel: int,
-        template: tuple[Any, Any],
+        template: tuple[Any, Any], preset: Preset,
     ) -> None:  # fmt: skip
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
         self.file_bytes = file.file_bytes
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
-        self._parallel, self._template = parallel, template
+        self._parallel, self._template, self._preset = parallel, (*template, preset.system_prompt), preset
         self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
         self.generates, self.reranks, self._head = main == "decoder", SCORES in file.tensors, models.head(file)
@@ -91,7 +92,7 @@ class LoadedModel:
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
-        defaults = SamplingSettings.recommended(self.metadata)
+        defaults = self._preset.applied_to(SamplingSettings.recommended(self.metadata))
         return Generator(engine, scheduler, self.tokenizer, template, defaults, self._start_token)
 
     @forking.cached_property
@@ -144,6 +145,8 @@ def load_model(
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
     threads = checked_threads(threads)  # a conversion uses them too
+    preset = Preset.of(model)
+    context, lora = preset.context if context is None else context, preset.adapters if lora is None else lora
     file = resolve.open_model(model, tokenizer, threads, lora=lora, norm_eps=norm_eps, rope_base=rope_base)
     main = models.main_program(file)
     program, length = models.build(file, context, main)
@@ -160,7 +163,7 @@ def load_model(
             cpu_program=with_hidden(program) if mtp and name == main else None,
         )  # fmt: skip
 
-    loaded = LoadedModel(file, start, parallel, (chat_template, template_args))
+    loaded = LoadedModel(file, start, parallel, (chat_template, template_args), preset)
     if lookup or (speculation and loaded.engine.backend.device == "cpu"):  # elsewhere it could change a text
         loaded.drafters.append(Lookup())
     if small or (mtp and "hidden" in loaded.engine.outputs):

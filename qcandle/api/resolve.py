@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qcandle import loaders, models
 from qcandle.adapters import Lora
+from qcandle.api import usage
 from qcandle.base import cache, sources
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
@@ -18,6 +19,8 @@ from qcandle.loaders.locate import locate, model_name, stable_folder
 from qcandle.loaders.model_file import Metadata, ModelFile
 
 DEFAULT_MIX = "Q8_0"
+
+CONVERTED = re.compile(r".*-(?P<mix>\w+)-[0-9a-f]{16}\.gguf")
 
 _SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt", "*vocab*.txt", "additional_chat_templates/*")
 
@@ -42,7 +45,13 @@ def open_model(
         base = open_model(model, tokenizer, threads, unquantized=unquantized, lora=None, **settings)
         return with_adapters(base, adapters, bool(tokenizer), running=True)
     path, quant = locate(model, precheck=source.precheck)
+    usage.note(path)
     if path.is_dir() and (quant or not unquantized):
+        if not quant:
+            log.info(
+                "Using %s, which is nearly lossless. Add :Q4_K_M to the name for more speed in less memory.",
+                DEFAULT_MIX,
+            )
         loaders.ignore_settings(os.fspath(model), settings)
         file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
     else:
@@ -75,13 +84,24 @@ def _converter_state() -> str:
     return cache.digest(VERSION, *map(sources.digest, [Path(__file__).with_name("conversion.py"), *sorted(files)]))
 
 
+def conversion_prefix(folder: Path, mix: str, *others: Path) -> str:
+    """How the names of all conversions of these inputs start."""
+    name, inputs = re.sub(r"[^\w.-]", "_", model_name(folder))[:60], (folder, *others)
+    return f"{name}-{mix}-{cache.digest(*(os.fsencode(stable_folder(path.resolve())) for path in inputs))[:8]}"
+
+
+def conversion_files(path: Path) -> list[Path]:
+    return [path]
+
+
 def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | None, threads: int | None) -> ModelFile:
     from qcandle.converter.mixes import mix_named
 
-    mix, name = mix_named(quant), re.sub(r"[^\w.-]", "_", model_name(folder))[:60]
+    mix, name = mix_named(quant), model_name(folder)
     inputs = [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder]
-    prefix = f"{name}-{mix}-{cache.digest(*(os.fsencode(stable_folder(path.resolve())) for path in inputs))[:8]}"
+    prefix = conversion_prefix(folder, mix, *inputs[1:])
     path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}.gguf"
+    usage.note(path, folder.resolve())
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)
 
@@ -91,7 +111,7 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
     if safetensors.only_adapter(files := [file.name for file in folder.glob("*")]):  # it would convert, to no model
         raise safetensors.no_weights(str(folder), files)
     conversion = Conversion.prepare(folder, mix, tokenizer=tokenizer)
-    log.info("Converting %s to %s. This happens once; `qcandle cache` lists the result.", name, mix)
+    log.info("Converting %s to %s. This happens once; `qcandle list` shows the result.", name, mix)
     try:
         conversion.write(conversion.lay_out(path), threads, overwrite=True)
     except WriteError as error:
@@ -100,4 +120,5 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
     for stale in set(path.parent.glob(f"{prefix}*.gguf")) - {path}:
         with contextlib.suppress(OSError):
             stale.unlink()
+            usage.forget(stale)
     return read_gguf(path)

@@ -20,6 +20,9 @@ COMMANDS = {
     "run": "continue raw text",
     "embed": "turn texts into vectors",
     "serve": "serve an OpenAI-compatible HTTP API",
+    "pull": "download a model, and convert it if it needs that",
+    "list": "list the models on this machine",
+    "rm": "remove downloaded or converted models",
     "convert": "convert safetensors, GGUF or GGML to one quantized GGUF",
     "inspect": "show a file's metadata, tensors and memory needs",
     "perplexity": "measure perplexity, and divergence from a reference",
@@ -32,7 +35,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(10_000)  # at the default of 700, start-up spends 3% of its time finding no garbage
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = sys.argv[1:] if argv is None else [*argv]  # in this package, `list` is a command
     return guarded(lambda: _dispatch(arguments))
 
 

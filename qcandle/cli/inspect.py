@@ -4,11 +4,16 @@ import argparse
 import difflib
 import json
 import math
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qcandle import loaders, models
+from qcandle.api.needs import Needs, without_values
+from qcandle.base import system
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import size
 from qcandle.cli.listing import printable, table
@@ -16,7 +21,7 @@ from qcandle.converter.checkpoint import from_bare_gguf, from_checkpoint
 from qcandle.loaders.locate import locate
 from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import read_safetensors, read_shard, read_stored
-from qcandle.program.state import RECURRENT, StateLayout
+from qcandle.program.state import KV_TYPES, RECURRENT, StateLayout
 from qcandle.quant.formats import running_form
 from qcandle.quant.tensor import Tensor
 
@@ -27,12 +32,20 @@ Facts = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
+    summary = "say whether the model fits this machine with so many tokens, and estimate its speed"
+    parser.add_argument("-c", "--context", type=int, metavar="N", help=summary)
+    parser.add_argument("--kv-type", choices=KV_TYPES, default="f16", help="KV cache type, for that estimate")
     parser.add_argument("--tensor", metavar="NAME", help="show this tensor's statistics and first values")
     parser.add_argument("--json", action="store_true", help="print JSON, with arrays and strings in full")
 
 
 def run(args: argparse.Namespace) -> None:
-    path, _ = locate(args.file)
+    checked_number("--context", args.context, int, 1, optional=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        _inspect(args, *locate(args.file, headers=Path(folder) if args.tensor is None else None), Path(folder))
+
+
+def _inspect(args: argparse.Namespace, path: Path, quant: str | None, headers: Path) -> None:
     if path.is_dir() or path.suffix == ".safetensors":
         file = ModelFile(args.file, {}, read_stored(path) if path.is_dir() else read_shard(path))
     else:
@@ -42,11 +55,15 @@ def run(args: argparse.Namespace) -> None:
             file.tensors |= read_safetensors(path)
         facts = _statistics(file, args.tensor)
     else:
+        facts = _overview(file) | {"memory": None, "problem": None}
+        facts["file"] = args.file if headers in path.parents else file.name
         try:
-            memory, problem = _memory(from_checkpoint(path) if path.is_dir() else from_bare_gguf(path, file)), None
+            model = from_checkpoint(path) if path.is_dir() else from_bare_gguf(path, file)
+            facts["memory"] = _memory(without_values(model) if path.is_relative_to(headers) else model)
+            if args.context:
+                facts["estimate"] = _estimate(_converted(path, quant) if path.is_dir() else model, args)
         except QcandleError as error:
-            memory, problem = None, str(error)
-        facts = _overview(file) | {"memory": memory, "problem": problem}
+            facts["problem"] = str(error).replace(str(headers), args.file)
     show = _show_overview if args.tensor is None else _show_statistics
     print(json.dumps(_plain(facts), indent=2) if args.json else show(facts))
 
@@ -96,6 +113,40 @@ def _memory(file: ModelFile) -> Facts:
     return {"weights": weights, "kv_cache": cache, "context": context} | recurrent
 
 
+def _converted(folder: Path, quant: str | None) -> ModelFile:
+    """The types that a checkpoint would run in."""
+    from qcandle.api.conversion import Conversion
+    from qcandle.api.resolve import DEFAULT_MIX
+
+    return Conversion.prepare(folder, quant or DEFAULT_MIX).result()
+
+
+def _estimate(file: ModelFile, args: argparse.Namespace) -> Facts:
+    needs, free = Needs(file, args.context, args.kv_type), system.available_memory()
+    speed = needs.speed()._asdict()
+    facts = {"context": needs.context, "peak_bytes": needs.peak_bytes, "weight_bytes": needs.weight_bytes}
+    facts |= {"free_bytes": free, "fits": needs.peak_bytes <= free}
+    return facts | {"tokens_per_second": speed if needs.generates else {"prefill": speed["prefill"]}}
+
+
+def _show_estimate(facts: Facts) -> list[tuple[str, str]]:
+    peak, weights, free = facts["peak_bytes"], facts["weight_bytes"], facts["free_bytes"]
+    if facts["fits"]:
+        verdict = "yes"
+    elif weights > free:
+        verdict = "no: it would run from mapped pages, at the pace of the disk. Take a smaller quant"
+    else:
+        verdict = "no, but the weights do: lower -c, or add --kv-type q8_0"
+    rates = {name: f"{float(f'{rate:.2g}'):g}" for name, rate in facts["tokens_per_second"].items()}
+    speed = "about {prefill} tokens/s for a full prompt"
+    speed += "; {decode} for decoding, and {decode_at_end} at the context's end" * ("decode" in rates)
+    return [
+        ("peak", f"{size(peak)} with {facts['context']:,} tokens, of which the weights take {size(weights)}"),
+        ("fits", f"{verdict} ({size(free)} is free)"),
+        ("CPU speed", speed.format(**rates)),
+    ]
+
+
 def _brief(value: Any) -> str:
     if isinstance(value, list | np.ndarray):
         items = ", ".join(f"'{item[:20]}'" if isinstance(item, str) else _brief(item) for item in value[:SHOWN])
@@ -119,7 +170,9 @@ def _show_overview(facts: Facts) -> str:
         if memory["kv_cache"]:
             parts.append(f"up to {size(memory['kv_cache'])} for a full KV cache of {memory['context']:,} tokens")
         summary.append(("memory", ", and ".join(parts)))
-    else:
+    if "estimate" in facts:
+        summary += _show_estimate(facts["estimate"])
+    if facts["problem"]:
         summary.append(("cannot run", facts["problem"]))
     metadata = [(key, _brief(value)) for key, value in facts["metadata"].items()]
     tensors = [

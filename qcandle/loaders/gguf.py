@@ -66,6 +66,12 @@ class _Header(binary.Reader):
         self.count = "I" if version == 1 else "Q"
         self.items = 0
 
+    def contents(self) -> tuple[Metadata, dict[str, Tensor]]:
+        tensor_count, key_count = self.unpack(2 * self.count, "the header")
+        metadata = self.metadata(key_count)
+        alignment, architecture = metadata.get("general.alignment", ALIGNMENT), metadata.get("general.architecture")
+        return metadata, self.tensors(tensor_count, alignment, architecture)
+
     def text(self, limit: int, what: str) -> str:
         return self.sized(self.count, limit, what).decode(errors="surrogateescape")
 
@@ -142,14 +148,17 @@ class _Header(binary.Reader):
         return tensors
 
 
+def header_size(path: Path) -> int:
+    """The bytes before the tensors' data."""
+    header = _Header(path)
+    header.contents()
+    return header.position
+
+
 def _read_part(path: Path) -> tuple[ModelFile, tuple[int, ...]]:
     """One file, and the values of its split keys."""
     header = _Header(path)
-    tensor_count, key_count = header.unpack(2 * header.count, "the header")
-    metadata = header.metadata(key_count)
-    tensors = header.tensors(
-        tensor_count, metadata.get("general.alignment", ALIGNMENT), metadata.get("general.architecture")
-    )
+    metadata, tensors = header.contents()
     split = [metadata.pop(key, 0) for key in SPLIT_KEYS]
     if not all(isinstance(value, int | np.integer) for value in split):
         raise header.damaged("its split keys are not integers")

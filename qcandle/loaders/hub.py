@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
-from qcandle.loaders import gguf, safetensors
+from qcandle.loaders import gguf, hub_cache, hub_headers, safetensors
 from qcandle.loaders.json_file import read_json
 
 Precheck = Callable[[Path], object]
@@ -41,6 +41,15 @@ _SMALL_FILES = (
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
+def _is_small(file: str) -> bool:
+    return file in _SMALL_FILES or file.startswith("additional_chat_templates/")
+
+
+def is_checkpoint_file(file: str) -> bool:
+    """Whether a checkpoint's download may include it."""
+    return _is_small(file) or ("/" not in file and bool(safetensors.weight_files([file])))
+
+
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -69,6 +78,7 @@ class _Snapshot:
     name: str
     commit: str | None  # a mirror may not state it
     files: list[str]
+    headers: Path | None = None  # a folder to use instead of the cache, where weights are zeros after their headers
 
     def fetch(self, *files: str) -> Path:
         """The commit's folder, with these files in it. An absent one is named before any download starts."""
@@ -78,6 +88,8 @@ class _Snapshot:
             return [self._fetch(file) for file in files][-1]
 
     def _fetch(self, file: str) -> Path:
+        if self.headers:
+            return hub_headers.fetch(self.name, self.commit, file, self.headers)
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         path = (
             cached
@@ -93,7 +105,7 @@ class _Snapshot:
 
     def fetch_model(self, file: str | None, weights: bool, precheck: Precheck | None) -> Path:
         """A file with all its parts, or else the checkpoint. An adapter's config comes with its other files."""
-        small = [file for file in self.files if file in _SMALL_FILES or file.startswith("additional_chat_templates/")]
+        small = [file for file in self.files if _is_small(file)]
         if file == safetensors.ADAPTER_CONFIG:
             safetensors.check_adapter(self.name, self.files)
             return self.fetch(*small, file, safetensors.ADAPTER_WEIGHTS) / file
@@ -116,35 +128,27 @@ class _Snapshot:
         return folder
 
 
-def _cached_folders(name: str) -> Iterator[Path]:
-    """The main branch first, then all commits from the newest. Only those need a scan of the whole cache."""
-    with contextlib.suppress(OSError, ValueError):
-        yield Path(huggingface_hub.snapshot_download(name, local_files_only=True, allow_patterns=[]))
-    with contextlib.suppress(OSError, ValueError, errors.CacheNotFound):
-        for repository in huggingface_hub.scan_cache_dir().repos:
-            if (repository.repo_type, repository.repo_id) == ("model", name):
-                for revision in sorted(repository.revisions, key=lambda revision: -revision.last_modified):
-                    yield revision.snapshot_path
-
-
-def _cached(name: str) -> Iterator[_Snapshot]:
-    for folder in _cached_folders(name):
-        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        yield _Snapshot(name, folder.name, files)
-
-
-def fetch(name: str, choose: Callable[[list[str]], str | None], weights: bool, precheck: Precheck | None) -> Path:
+def fetch(
+    name: str, choose: Callable[[list[str]], str | None], weights: bool, precheck: Precheck | None,
+    headers: Path | None = None,
+) -> Path:  # fmt: skip
     """The file that `choose` picks from the repository's files, or its checkpoint's folder if that picks none."""
+
+    def downloaded() -> Path | None:
+        for folder, files in hub_cache.repository(name).snapshots():
+            with contextlib.suppress(QcandleError):
+                return _Snapshot(name, folder.name, files).fetch_model(choose(files), weights, precheck)
+        return None
+
     try:
         with _explained(name):
             info = huggingface_hub.HfApi().model_info(name, timeout=TIMEOUT)
+        files = [file.rfilename for file in info.siblings or ()]
+        chosen = choose(files)
     except QcandleError:
-        for snapshot in _cached(name):
-            with contextlib.suppress(QcandleError):
-                path = snapshot.fetch_model(choose(snapshot.files), weights, precheck)
-                if not constants.HF_HUB_OFFLINE:
-                    log.warning("The Hub did not list %s, so the copy that was downloaded before is used.", name)
-                return path
-        raise
-    snapshot = _Snapshot(name, info.sha, [file.rfilename for file in info.siblings or ()])
-    return snapshot.fetch_model(choose(snapshot.files), weights, precheck)
+        if not (path := downloaded()):
+            raise
+        if not constants.HF_HUB_OFFLINE:
+            log.warning("The Hub did not list %s as it was asked for, so an earlier download is used.", name)
+        return path
+    return _Snapshot(name, info.sha, files, headers).fetch_model(chosen, weights, precheck)

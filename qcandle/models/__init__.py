@@ -13,6 +13,8 @@ from qcandle.models.families import ARCHITECTURES
 from qcandle.models.low_rank import AdaptedGraph
 from qcandle.program.program import Program
 
+TASKS = ("chat", "complete", "embed", "rerank", "transcribe")
+
 RERANKS = "is a reranker, and only scores documents. Use `Model.rerank`, or /v1/rerank of `qcandle serve`."
 _EMBEDS = "is an embedding model, and cannot predict text. Use `qcandle embed`, or /v1/embeddings of `qcandle serve`."
 
@@ -34,6 +36,18 @@ def has_mtp_head(file: ModelFile) -> bool:
 
 def _drafts(model: Architecture) -> bool:
     return "draft" in model.programs and model.stored_layers > model.layers
+
+
+def task(file: ModelFile) -> str:
+    """What the file is meant for: one of `TASKS`."""
+    model = identify(file)
+    if pooling.SCORES in file.tensors:
+        return "rerank"
+    if main_program(file) == "encoder":
+        return "embed"
+    if model.encoder_decoder:
+        return "transcribe" if model.start_token is None else "complete"
+    return "chat" if "tokenizer.chat_template" in file.metadata else "complete"
 
 
 def head(file: ModelFile) -> list[pooling.HeadLayer]:

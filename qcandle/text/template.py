@@ -30,11 +30,13 @@ class ChatTemplate:
         metadata: Metadata,
         template: str | os.PathLike[str] | None = None,
         arguments: Mapping[str, Any] | None = None,
+        system_prompt: str | None = None,
     ) -> None:
+        """`system_prompt` is for the chats that have none."""
         for name in _RESERVED:
             if name in (arguments or {}):
                 raise QcandleError(f"The template argument '{name}' is set by the chat itself. Leave it out.")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._system_prompt = tokenizer, system_prompt
         self._templates = template_files.choose(metadata, template)
         vocabulary = tokenizer._vocabulary
         ids = {
@@ -85,6 +87,8 @@ class ChatTemplate:
             raise QcandleError('Tools must be a list like [{"type": "function", "function": {"name": ...}}].')
         source = self._source(with_tools=bool(tools))
         prepared = prepare(messages, source)
+        if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
+            prepared = prepare([{"role": "system", "content": self._system_prompt}, *messages], source)
         if source not in self._needs_parts:
             probe = [{"role": "user", "content": _PROBE}]
             self._needs_parts[source] = not self._shows(source, probe) and self._shows(source, as_parts(probe))

@@ -108,8 +108,8 @@ def test_the_cache_command_lists_and_removes_only_what_is_ours(tmp_path, cache, 
         assert main(["cache"]) == 0
         return [line.split()[0].split("-")[0] for line in capsys.readouterr().out.splitlines()]
 
-    assert listed() == ["kernels", "models/first", "models/second"]
+    assert listed() == ["kernels", "models/first", "models/second", "usage"]
     assert main(["cache", "remove", "first", "absent"]) == main(["cache", "remove"]) == 1
-    assert main(["cache", "remove", "first"]) == 0 and listed() == ["kernels", "models/second"]
+    assert main(["cache", "remove", "first"]) == 0 and listed() == ["kernels", "models/second", "usage"]
     assert main(["cache", "clear"]) == 0 and listed() == []
     assert [path.name for path in cache.glob("*/*")] == ["mine.gguf"]

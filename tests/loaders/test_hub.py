@@ -1,8 +1,6 @@
 """Each step is a new process, since huggingface_hub reads its settings when it is imported."""
 
 import os
-import subprocess
-import sys
 
 import huggingface_hub
 import pytest
@@ -25,18 +23,9 @@ for name in sys.argv[1:]:
 
 @pytest.fixture
 def hub(tmp_path):
-    server = MockHub(tmp_path / "hub")
-    settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
-    settings |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
-
-    def open(*names, **more):
-        command = [sys.executable, "-c", OPEN, *names]
-        return subprocess.check_output(command, env=settings | more, text=True, cwd=tmp_path).splitlines()
-
-    server.open = open
-    yield server
-    server.shutdown()
-    server.server_close()
+    with MockHub(tmp_path / "hub") as server:
+        server.open = lambda *names, **more: server.python("-c", OPEN, *names, **more).stdout.splitlines()
+        yield server
 
 
 def test_only_the_quant_asked_for_is_downloaded_and_then_works_offline(hub, tmp_path):
