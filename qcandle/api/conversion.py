@@ -82,7 +82,9 @@ class Conversion:
         architecture = str(file.metadata.get("general.architecture"))
         if recipe.calibrates:  # it runs the model, so this also refuses an unknown architecture
             models.refuse_encoder_decoder(file, "calibration", "Quantize it with -q alone.")
-        if architecture not in models.ARCHITECTURES and mix != mixes.COPY and mixes.base_format(mix).block > 1:
+        tower = architecture == "clip"
+        runs = tower or architecture in models.ARCHITECTURES
+        if not runs and mix != mixes.COPY and mixes.base_format(mix).block > 1:
             log.warning(
                 "qcandle cannot run the architecture %.80r, so the types follow from tensor names and shapes alone, "
                 "as in llama-quantize.",
@@ -104,7 +106,7 @@ class Conversion:
                 ", ".join(sorted(twice)),
                 "" if adapters else ", or keep these with -q COPY",
             )
-        if "tokenizer.ggml.tokens" not in file.metadata:
+        if "tokenizer.ggml.tokens" not in file.metadata and not tower:
             log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
         if recipe.calibrates and not any(new.block > 1 for _, new in changes) and not recipe.budget:
             raise QcandleError(f"{mix} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q.")
@@ -127,6 +129,42 @@ class Conversion:
         adapter = lora.open_adapter(name, config)
         file = lora.as_gguf(adapter, base)
         return Conversion(config, file, mix, dict.fromkeys(file.tensors, format), adapter_files=adapter.files)
+
+    @staticmethod
+    def of_tower(folder: Path, mix: str) -> "Conversion | None":
+        """Of a checkpoint's vision tower, if it has one."""
+        from qcandle.converter import mmproj
+
+        file = mmproj.from_checkpoint(folder)
+        return Conversion(folder, file, mix, plan_types(file, mix, pure=True)) if file else None
+
+    def tower(
+        self, output: PathName | None, quant: str | None, overwrite: bool
+    ) -> "tuple[Conversion, list[writer.Part]] | None":
+        """The mmproj file to write beside the model, if any. `quant` is its type, or "none".
+
+        One that is there already is kept, since a model's quants share it. Unless `quant` asks for the tower, nothing
+        that is wrong with it stops the text model's conversion.
+        """
+        if isinstance(quant, str) and quant.lower() == "none":
+            return None
+        mix = mixes.tower_mix(self.mix) if quant is None else mixes.mix_named(quant)
+        try:
+            if not (tower := Conversion.of_tower(self.path, mix) if self.path.is_dir() else None):
+                if quant is None:
+                    return None
+                raise QcandleError(f"{self.source.name} has no vision tower to convert. Leave out --mmproj-type.")
+        except QcandleError as error:
+            if quant is not None:
+                raise
+            log.warning("The vision tower is left out, so the model will not read images. %s", error)
+            return None
+        path = tower.lay_out(output)[0].path
+        path = path.with_name(f"mmproj-{path.name}")
+        if path.exists() and not overwrite:
+            log.info("Keeping %s, which is there already; --force replaces it.", path)
+            return None
+        return tower, tower.lay_out(path)
 
     def result(self) -> ModelFile:
         """The converted model. Its rows are quantized whenever they are read."""
@@ -228,6 +266,7 @@ def convert(
     rope_base: float | None = None,
     lora: Lora = None,
     base: PathName | None = None,
+    mmproj_type: str | None = None,
 ) -> Path:
     """Writes a file, a folder of safetensors or a Hub repository as one GGUF, and returns its path.
 
@@ -237,11 +276,17 @@ def convert(
 
     `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model generates from `seed`,
     or with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
+
+    A checkpoint's vision tower is written beside the model, as `mmproj-*.gguf` in `mmproj_type`, unless that is "none".
     """
     recipe = Recipe(imatrix, calibrate, calibration_text, calibration_tokens, seed, target_size, bits)
     conversion = Conversion.prepare(
         source, quant, tensor_types, tokenizer, recipe=recipe, context=context, norm_eps=norm_eps, rope_base=rope_base,
         lora=lora, base=base,
     )  # fmt: skip
+    tower = conversion.tower(output, mmproj_type, overwrite)
     conversion.calibrate(output, split_size, threads, overwrite)
-    return conversion.write(conversion.lay_out(output, split_size), threads, overwrite)
+    path = conversion.write(conversion.lay_out(output, split_size), threads, overwrite)
+    if tower:
+        tower[0].write(tower[1], threads, overwrite)
+    return path

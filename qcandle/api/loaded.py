@@ -1,5 +1,6 @@
 """The parts of a loaded model. `Model`, the command line and the server are views of these."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 from qcandle import models
 from qcandle.adapters import Lora
 from qcandle.api import resolve
+from qcandle.api.images import LazyImages
 from qcandle.api.preset import Preset
 from qcandle.base import forking
 from qcandle.base.checks import checked_number, checked_threads
@@ -37,11 +39,12 @@ class LoadedModel:
 
     def __init__(
         self, file: ModelFile, start: Callable[[str], Engine], parallel: int,
-        template: tuple[Any, Any], preset: Preset,
+        template: tuple[Any, Any], preset: Preset, images: LazyImages,
     ) -> None:  # fmt: skip
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
         self.file_bytes = file.file_bytes
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
+        self._images = images
         self._parallel, self._template, self._preset = parallel, (*template, preset.system_prompt), preset
         self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
@@ -91,6 +94,7 @@ class LoadedModel:
             use = "`Model.rerank` or /v1/rerank" if self.reranks else "`qcandle embed` or /v1/embeddings"
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
+        template.image_reader = functools.partial(self._images.encoder, engine, self.tokenizer)
         scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
         defaults = self._preset.applied_to(SamplingSettings.recommended(self.metadata))
         return Generator(engine, scheduler, self.tokenizer, template, defaults, self._start_token)
@@ -110,6 +114,7 @@ class LoadedModel:
     def close(self) -> None:
         """Generations that have not finished fail at their next step."""
         self._start = None
+        self._images.close()
         for engine in self._engines.values():
             engine.close()
         for drafter in self.drafters:
@@ -141,6 +146,7 @@ def load_model(
     lora: Lora = None,
     mmap: bool | None = None,
     speculation: bool = True,
+    mmproj: Location | None = None,
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`."""
     parallel = checked_number("parallel", parallel, int, 1)
@@ -163,7 +169,8 @@ def load_model(
             cpu_program=with_hidden(program) if mtp and name == main else None,
         )  # fmt: skip
 
-    loaded = LoadedModel(file, start, parallel, (chat_template, template_args), preset)
+    images = LazyImages(file, mmproj, device="cpu" if gpu_layers == 0 else device, threads=threads, mmap=mmap)
+    loaded = LoadedModel(file, start, parallel, (chat_template, template_args), preset, images)
     if lookup or (speculation and loaded.engine.backend.device == "cpu"):  # elsewhere it could change a text
         loaded.drafters.append(Lookup())
     if small or (mtp and "hidden" in loaded.engine.outputs):

@@ -13,6 +13,7 @@ from qcandle.models.pooling import Pooling
 from qcandle.program.state import KVType
 from qcandle.tasks.generation.generator import Prompt
 from qcandle.tasks.generation.result import Completion
+from qcandle.text.images import with_paths
 from qcandle.text.messages import Message
 from qcandle.text.tokenizer import Tokenizer
 
@@ -44,12 +45,12 @@ class Model:
     def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
         """Answers a list of OpenAI-style messages. If they do not fit the context, the oldest turns are left out."""
         generator = self._loaded.generator
-        return generator.complete([generator.chat_job(messages, generator.defaults.updated(settings))])[0]
+        return generator.complete([generator.chat_job(with_paths(messages), generator.defaults.updated(settings))])[0]
 
     def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
         """The text of `generate`, or for messages that of `chat`, in pieces as it is written."""
         generator = self._loaded.generator
-        return generator.stream(generator.job(prompt, generator.defaults.updated(settings)))
+        return generator.stream(generator.job(with_paths(prompt), generator.defaults.updated(settings)))
 
     def generate_batch(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
         """Decodes many texts or chats together. On the CPU each result is the one that it would get alone."""
@@ -57,7 +58,7 @@ class Model:
             raise QcandleError("generate_batch takes a list of prompts. For one prompt, use generate.")
         generator = self._loaded.generator
         checked = generator.defaults.updated(settings)
-        return generator.complete([generator.job(prompt, checked) for prompt in prompts])
+        return generator.complete([generator.job(with_paths(prompt), checked) for prompt in prompts])
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocabulary], from position 0."""
@@ -114,6 +115,7 @@ def load(
     lora: Lora = None,
     mmap: bool | None = None,
     speculation: bool = True,
+    mmproj: Location | None = None,
 ) -> Model:
     """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
 
@@ -123,12 +125,13 @@ def load(
     `parallel` sequences at most are decoded together. `norm_eps`
     and `rope_base` are for the older files that do not store them. `lora` is an adapter, as `PATH[:SCALE]` or
     `(path, scale)`, or a list of them. `mmap` runs from file-backed pages; None does so if the model does not fit.
+    `mmproj` is the file of the vision tower, if it is not beside the model.
     """
     return Model(
         load_model(
             model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
             chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
-            norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap, speculation=speculation,
+            norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap, speculation=speculation, mmproj=mmproj,
         )
     )  # fmt: skip
 

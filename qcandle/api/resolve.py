@@ -3,7 +3,10 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qcandle import loaders, models
 from qcandle.adapters import Lora
@@ -15,8 +18,11 @@ from qcandle.base.version import VERSION
 from qcandle.converter import source
 from qcandle.loaders import safetensors
 from qcandle.loaders.gguf import read_gguf
-from qcandle.loaders.locate import locate, model_name, stable_folder
+from qcandle.loaders.locate import locate, model_name, repository_of, stable_folder
 from qcandle.loaders.model_file import Metadata, ModelFile
+
+if TYPE_CHECKING:
+    from qcandle.api.conversion import Conversion
 
 DEFAULT_MIX = "Q8_0"
 
@@ -43,7 +49,8 @@ def open_model(
 
         adapters = open_adapters(lora)  # first, so that a refusal costs no conversion
         base = open_model(model, tokenizer, threads, unquantized=unquantized, lora=None, **settings)
-        return with_adapters(base, adapters, bool(tokenizer), running=True)
+        adapted = with_adapters(base, adapters, bool(tokenizer), running=True)
+        return replace(adapted, path=base.path, repository=base.repository)
     path, quant = locate(model, precheck=source.precheck)
     usage.note(path)
     if path.is_dir() and (quant or not unquantized):
@@ -56,7 +63,7 @@ def open_model(
         file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
     else:
         file = source.open_source(path, tokenizer, **settings)
-    return ModelFile(os.fspath(model), file.metadata, file.tensors)
+    return ModelFile(os.fspath(model), file.metadata, file.tensors, path.absolute(), repository_of(model, path))
 
 
 def tokenizer_metadata(path: str | os.PathLike[str]) -> Metadata:
@@ -79,7 +86,7 @@ def _state(path: Path) -> str:
 def _converter_state() -> str:
     """Changes whenever the code that converts does. Calibration takes no part here, and would bring in the kernels."""
     files = sources.imported_files(
-        *(path for each in (source, models) for path in Path(str(each.__file__)).parent.glob("*.py"))
+        *(path for each in (source, models) for path in Path(str(each.__file__)).parent.rglob("*.py"))
     )
     return cache.digest(VERSION, *map(sources.digest, [Path(__file__).with_name("conversion.py"), *sorted(files)]))
 
@@ -97,20 +104,30 @@ def conversion_files(path: Path) -> list[Path]:
 def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | None, threads: int | None) -> ModelFile:
     from qcandle.converter.mixes import mix_named
 
-    mix, name = mix_named(quant), model_name(folder)
-    inputs = [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder]
-    prefix = conversion_prefix(folder, mix, *inputs[1:])
+    def prepare() -> "Conversion":
+        from qcandle.api.conversion import Conversion
+
+        if safetensors.only_adapter(files := [file.name for file in folder.glob("*")]):  # it would convert, to no model
+            raise safetensors.no_weights(str(folder), files)
+        return Conversion.prepare(folder, mix, tokenizer=tokenizer)
+
+    mix = mix_named(quant)
+    return cached(folder, mix, [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder], prepare, threads)
+
+
+def cached(
+    folder: Path, mix: str, inputs: list[Path], prepare: "Callable[[], Conversion]", threads: int | None
+) -> ModelFile:
+    """A checkpoint's conversion, which is made again if any of its `inputs` has changed. `mix` goes into its name."""
+    name, prefix = model_name(folder), conversion_prefix(folder, mix, *inputs[1:])
     path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}.gguf"
     usage.note(path, folder.resolve())
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)
 
-    from qcandle.api.conversion import Conversion
     from qcandle.converter.writer import WriteError
 
-    if safetensors.only_adapter(files := [file.name for file in folder.glob("*")]):  # it would convert, to no model
-        raise safetensors.no_weights(str(folder), files)
-    conversion = Conversion.prepare(folder, mix, tokenizer=tokenizer)
+    conversion = prepare()
     log.info("Converting %s to %s. This happens once; `qcandle list` shows the result.", name, mix)
     try:
         conversion.write(conversion.lay_out(path), threads, overwrite=True)

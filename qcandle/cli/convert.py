@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
     add("--tokenizer", metavar="PATH", help="take the tokenizer from this file, folder or repository")
     add_lora_option(add, "merge")
+    add(
+        "--mmproj-type",
+        metavar="TYPE",
+        help="of the vision tower, which gets a file of its own (default: Q8_0), or none",
+    )
     add("--base", metavar="MODEL", help="if SOURCE is an adapter, its base model (default: the one that it names)")
     add = parser.add_argument_group("better quality at the same size").add_argument
     add("--calibrate", action="store_true", help="run the model on text, and quantize to keep its outputs; slow")
@@ -59,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from qcandle.api.conversion import Conversion, names_folder
+    from qcandle.api.conversion import Conversion, names_folder, summary
 
     settings = {name: getattr(args, name) for name in ("context", "norm_eps", "rope_base", "lora", "base")}
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
@@ -75,7 +80,12 @@ def run(args: argparse.Namespace) -> None:
     for later in () if args.dry_run else conversions[1:]:  # before any work
         later.check_output(later.lay_out(args.output, args.split_size), args.force)
     while conversions:  # each lets go of its calibrated tensors before the next
+        tower = conversions[0].tower(args.output, args.mmproj_type, args.force)
         finish(conversions.pop(0), args.output, args.dry_run, args.split_size, args.threads, args.force)
+        if tower and args.dry_run:
+            print(f"Would write {summary(tower[1])}")
+        elif tower:
+            tower[0].write(tower[1], args.threads, args.force)
 
 
 def finish(

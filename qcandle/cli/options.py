@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
     *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
-    *("lookup", "draft", "parallel", "chat_template", "lora", "mmap"),
+    *("lookup", "draft", "parallel", "chat_template", "mmproj", "lora", "mmap"),
 )
 
 _WRAPPER_KEYS = ("response_format", "json_schema", "schema", "format", "function", "parameters", "input_schema")
@@ -91,6 +91,7 @@ def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True)
 
 def add_template_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("chat template").add_argument
+    add("--mmproj", metavar="FILE", help="the vision tower, for images (default: the one beside the model)")
     add("--chat-template", metavar="NAME|FILE", help="llama2, llama3, chatml, mistral, gemma, or a Jinja file")
     add(
         "--template-arg",

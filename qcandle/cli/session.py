@@ -18,6 +18,7 @@ from qcandle.cli.options import SAMPLING
 from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.result import Completion
 from qcandle.tasks.generation.settings import SamplingSettings
+from qcandle.text import images
 
 Messages = list[dict[str, Any]]
 
@@ -27,6 +28,7 @@ HELP = {
     "/help": "show this",
     "/clear": "start again, keeping the system prompt",
     "/system [TEXT]": "show or set the system prompt; /system off removes it",
+    "/image FILE": "show a picture with the next message",
     "/retry": "answer the last message again",
     "/set [NAME VALUE]": "show or change a setting; the value default resets it",
     "/save FILE": "write the conversation as a JSON list of OpenAI messages",
@@ -38,13 +40,16 @@ KEYS = 'For several lines press Alt-Enter, end a line with \\, or enclose them i
 
 
 class Session:
-    def __init__(self, generator: Generator, changes: dict[str, Any], system: str | None) -> None:
+    def __init__(self, generator: Generator, changes: dict[str, Any], system: str | None, shown: Messages) -> None:
+        self._images = shown  # for the next question
         self._generator, self._changes = generator, changes
         self._messages: Messages = [{"role": "system", "content": system}] if system else []
         self._last: Completion | None = None
 
     def ask(self, question: str) -> Completion:
-        return self._answer([*self._messages, {"role": "user", "content": question}], self._settings())
+        shown, self._images = self._images, []
+        content = [*shown, {"type": "text", "text": question}] if shown else question
+        return self._answer([*self._messages, {"role": "user", "content": content}], self._settings())
 
     def command(self, line: str) -> None:
         name, argument = (*line.split(maxsplit=1), "")[:2]
@@ -53,6 +58,7 @@ class Session:
             "/?": self._help,
             "/clear": self._clear,
             "/system": self._system,
+            "/image": self._image,
             "/retry": self._retry,
             "/set": self._set,
             "/save": self._save,
@@ -96,7 +102,7 @@ class Session:
         log.info("%s\n%s", "\n".join(f"  {usage:20}{summary}" for usage, summary in HELP.items()), KEYS)
 
     def _clear(self, _: str) -> None:
-        self._messages, self._last = self._system_messages(), None
+        self._messages, self._last, self._images = self._system_messages(), None, []
         log.info("Cleared the conversation.")
 
     def _system(self, text: str) -> None:
@@ -105,6 +111,14 @@ class Session:
             self._messages[: len(current)] = [] if text == "off" else [{"role": "system", "content": text}]
             current = self._system_messages()
         log.info("%s", f"System prompt: {current[0]['content']}" if current else "There is no system prompt.")
+
+    def _image(self, name: str) -> None:
+        if not name.strip("'\""):
+            raise QcandleError("/image needs a file, as in /image photo.jpg.")
+        part = image_part(_path(name, "/image"))
+        self._generator.template.encode([{"role": "user", "content": [part]}])  # fails before a question is typed
+        self._images.append(part)
+        log.info("The image goes with your next message.")
 
     def _retry(self, _: str) -> None:
         turns = [index for index, message in enumerate(self._messages) if message["role"] == "user"]
@@ -151,6 +165,15 @@ class Session:
             raise QcandleError("There is no answer to report on. Send a message first.")
         used, context = self._last.prompt_tokens + self._last.completion_tokens, self._generator.engine.context
         log.info("%s\nContext: %d of %d tokens.", streams.timings(self._last), used, context)
+
+
+def image_part(name: str | Path) -> dict[str, Any]:
+    """It holds the file's bytes, so a saved conversation needs no other file."""
+    from qcandle.tasks.images.decoding import Picture
+
+    data = images.read_file(Path(name))
+    Picture(data, str(name)).rgb()  # so that an error names the file
+    return images.as_data_url(data, name)
 
 
 def _path(name: str, command: str) -> Path:

@@ -21,8 +21,10 @@ from qcandle.models.mtp import SHARED, MtpDecoder
 from qcandle.models.weights import refuse_unused, take
 from qcandle.quant.tensor import Tensor
 
-_WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
-_EXTRAS = re.compile(r"(vision_tower|multi_modal_projector)\..*|.*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.|text_model\.)+")
+_EXTRAS = re.compile(
+    r"(vision_tower|vision_model|multi_modal_projector|connector)\..*|.*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)"
+)
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
 
 

@@ -36,6 +36,11 @@ def base_format(mix: str) -> Format:
     return WRITABLE[re.sub(r"_(S|M|L|MOE)$", "", mix)]
 
 
+def tower_mix(mix: str) -> str:
+    """The type of the vision tower of a model in this mix. Below 8 bits a tower loses much, and saves little."""
+    return mix if mix in ("F32", "F16", "BF16", COPY) else "Q8_0"
+
+
 def nearest(tensors: Iterable[Tensor]) -> str:
     """The mix that best names any choice of types: the first that is based on the type with the most weights."""
     weights = Counter[Format]()

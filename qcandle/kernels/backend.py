@@ -25,10 +25,21 @@ class Span:
     states: Sequence[int] = ()  # token `i` reads the recurrent state in `states[i]`, and writes `states[i + 1]`
     encoded: int = 0  # positions in the fixed state
     extra: int = 0  # the first so many of the `outputs` are not among the `MAIN_ROWS`
+    # The position of each image's first token here, and float32 [tokens, width] to take in place of their embeddings.
+    images: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    coordinates: np.ndarray | None = None  # integers [tokens, 3] that RoPE takes in place of the positions
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def horizons(self) -> list[int]:
+        """For each token, the last position that it sees if the tokens of an image see each other."""
+        horizons = list(range(self.start, self.end))
+        for first, rows in self.images:
+            start, stop = max(first - self.start, 0), max(first + len(rows) - self.start, 0)
+            horizons[start:stop] = [first + len(rows) - 1] * (stop - start)
+        return horizons
 
 
 @dataclass
@@ -63,6 +74,23 @@ class Batch:
     def at_fixed_end(self) -> "Batch":
         """As cross-attention sees it: each span ends where its fixed state does, so it may start before 0."""
         return Batch([replace(span, start=span.encoded - len(span.tokens)) for span in self.spans])
+
+    def rope_positions(self) -> np.ndarray:
+        """[tokens], or [tokens, 3] if any span has coordinates."""
+        positions = np.array(self.positions)
+        for span, row in self.placed_spans():
+            if span.coordinates is not None:
+                positions = positions if positions.ndim == 2 else positions[:, None].repeat(3, 1)
+                positions[row : row + len(span.tokens)] = span.coordinates[-len(span.tokens) :]
+        return positions
+
+    def image_rows(self, program: Program) -> Iterator[tuple[Activations, int, np.ndarray]]:
+        """What a backend copies into the outputs of `Embed` ops, which skip those rows: a value, a row, and rows."""
+        for span, row in self.placed_spans():
+            for position, rows in span.images:
+                for index, op in enumerate(program.token_embeds):
+                    given = np.zeros((len(rows), op.table.columns), np.float32) if index else rows
+                    yield op.outs[0], row + position - span.start, given
 
     def look_up(self, op: Lookup) -> np.ndarray:
         return op.rows(self.tokens if op.index == "token" else self.positions)

@@ -31,6 +31,8 @@ _SMALL_FILES = (
     "rwkv_vocab_v20230424.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -152,3 +154,14 @@ def fetch(
             log.warning("The Hub did not list %s as it was asked for, so an earlier download is used.", name)
         return path
     return _Snapshot(name, info.sha, files, headers).fetch_model(chosen, weights, precheck)
+
+
+def fetch_beside(name: str, model: Path, choose: Callable[[list[str]], list[str]]) -> Path | None:
+    """The file, if any, that `choose` picks from the commit that `model` came from. One that is cached comes first."""
+    folder = next(folder for folder in model.parents if folder.parent.name == "snapshots")
+    snapshot = _Snapshot(name, folder.name, dict(hub_cache.repository(name).snapshots()).get(folder, []))
+    if not choose(snapshot.files):
+        with _explained(name):
+            info = huggingface_hub.HfApi().model_info(name, revision=snapshot.commit, timeout=TIMEOUT)
+        snapshot.files = [file.rfilename for file in info.siblings or ()]
+    return next((snapshot.fetch(file) / file for file in choose(snapshot.files)), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from qcandle.quant.tensor import Tensor
@@ -17,6 +18,8 @@ class ModelFile:
     name: str  # the path or repository, for messages
     metadata: Metadata
     tensors: dict[str, Tensor]
+    path: Path | None = None  # the file or the checkpoint's folder that a name led to
+    repository: str | None = None  # on the Hub, if it was named by that
 
     @property
     def file_bytes(self) -> int:

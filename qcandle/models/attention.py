@@ -70,6 +70,7 @@ class Attention:
         self.scale, self.cap = settings.positive("attention.scale") or None, settings.positive("attn_logit_softcapping")
         window = settings.integer("attention.sliding_window", 0, low=0, high=2**64 if causal else 16 * MOST)
         self.windows = [window if window and slides else None for slides in sliding]
+        self.lookahead = 0  # see `ops.Attention`
         self._scratch = KVCache(self.kv_heads, self.head_size, self.head_size)
         self.rotary = pairing and Rotary(model, self.head_size, pairing == "interleaved", suffix)
 
@@ -124,5 +125,6 @@ class Attention:
         rope = self.rotary.for_layer(block, local=bool(window)) if self.rotary else None
         sinks = getattr(block, "attn_sinks_weight", None)
         return g.attention(
-            q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks, bias=bias
-        )
+            q, k, v, cache, rope=rope, scale=self.scale, cap=self.cap, causal=self._causal, sinks=sinks, bias=bias,
+            lookahead=self.lookahead,
+        )  # fmt: skip

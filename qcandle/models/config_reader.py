@@ -67,9 +67,9 @@ class ConfigReader:
             raise self._wrong(key, "text")
         return value
 
-    def numbers(self, key: str, count: int) -> list[float]:
+    def numbers(self, key: str, count: int, low: float = 1e-6) -> list[float]:
         items = self._list(key, count)
-        return [items.number(index) for index in items.values]
+        return [items.number(index, low=low) for index in items.values]
 
     def integers(self, key: str, count: int | None, low: int = 0, high: int = LARGEST) -> list[int]:
         items = self._list(key, count)

@@ -23,6 +23,7 @@ _CONFIG = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+_IMAGE_TOKENS = 256
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _GEMMA3_CONFIG = _CONFIG | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
 
@@ -105,6 +106,10 @@ class Gemma3(Gemma2):
     model_types = {"gemma3": _GEMMA3_CONFIG, "gemma3_text": _GEMMA3_CONFIG}
     defaults = {"attention.sliding_window_pattern": 6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
     layers_of_27b = 62
+
+    def __init__(self, settings: ConfigReader) -> None:
+        super().__init__(settings)
+        self.attention.lookahead = _IMAGE_TOKENS if self.causal else 0
 
     @classmethod
     def for_config(cls, config: ConfigReader) -> type["Gemma3"]:

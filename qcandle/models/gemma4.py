@@ -28,7 +28,11 @@ _ROPE = {
 _COMMON = {"vocab_size": 262144, "num_key_value_heads": 4, "head_dim": 256, "rope_parameters": _ROPE}
 _CONFIG = _COMMON | {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256}
 _UNIFIED = _COMMON | {"max_position_embeddings": 262144, "sliding_window": 1024}
+_UNIFIED |= {"use_bidirectional_attention": "vision"}
 _SHARED, _K_EQ_V = "attention.shared_kv_layers", "attention.k_eq_v"
+_BIDIRECTIONAL = "attention.bidirectional_in_images"  # in which layers: none, local or all
+_BIDIRECTIONAL_BY_WIDTH = {1536: "none", 2560: "none", 3840: "all"}  # for llama.cpp's files, which do not say
+_IMAGE_TOKENS = 280
 _NORMS = {
     "attn_norm": "input_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -97,6 +101,9 @@ class Gemma4(Decoder):
         self.local = settings.layer_flags(PATTERN, self.stored_layers)
         first_reader = self.layers - settings.integer(_SHARED, 0, 0, self.layers - 1)
         self.attentions = {local: _Attention(self, local, first_reader) for local in set(self.local)}
+        bidirectional = settings.text(_BIDIRECTIONAL, _BIDIRECTIONAL_BY_WIDTH.get(self.width, "local"))
+        for local, attention in self.attentions.items():
+            attention.lookahead = _IMAGE_TOKENS if bidirectional == "all" or (local and bidirectional == "local") else 0
         sizes = settings.layer_integers("feed_forward_length", self.stored_layers)
         self.feed_forwards = [FeedForward(self, geglu, hidden=size) for size in sizes]
         has_experts, has_embeddings = (settings.integer(k, 0, 0) for k in ("expert_count", per_layer_embeddings.SIZE))
@@ -107,7 +114,9 @@ class Gemma4(Decoder):
     @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:
         config.choice("hidden_activation", configs.GELU)
-        config.choice("use_bidirectional_attention", [False, "vision"])
+        bidirectional = "all" if "unified" in config.text("model_type") else "local"
+        if not config.choice("use_bidirectional_attention", [False, "vision"]):
+            bidirectional = "none"
         settings = configs.rotary_decoder(config)
         layers, local_size = settings["block_count"], settings["attention.key_length"]
         settings |= configs.window(config, periodic(6, layers))
@@ -135,6 +144,7 @@ class Gemma4(Decoder):
             "rope.freq_base_swa": local.number("rope_theta", 1e4),
             PATTERN: np.array(sliding),
             _SHARED: shared,
+            _BIDIRECTIONAL: bidirectional,
             _K_EQ_V: config.flag("attention_k_eq_v", False),
             per_layer_embeddings.SIZE: config.integer("hidden_size_per_layer_input", 0, low=0),
             "final_logit_softcapping": config.number("final_logit_softcapping", 0, low=0),

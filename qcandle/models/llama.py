@@ -1,4 +1,4 @@
-"""Llama 1 to 3, TinyLlama, SmolLM2, Mistral and Mixtral, which GGUF all calls llama."""
+"""Llama 1 to 3, TinyLlama, SmolLM2, SmolVLM, Mistral and Mixtral, which GGUF all calls llama."""
 
 from typing import Any, ClassVar
 
@@ -23,6 +23,8 @@ class Llama(Decoder):
         "mistral": _MISTRAL,
         "ministral": _MISTRAL,
         "mixtral": _MISTRAL | _MIXTRAL,
+        "idefics3": {"max_position_embeddings": 2048},
+        "smolvlm": {"max_position_embeddings": 2048},
     }
     pairing: ClassVar[Pairing] = "interleaved"
     causal: ClassVar[bool] = True

@@ -1,6 +1,6 @@
 """Qwen3-Next, and Qwen3.5, 3.6 and 3.8, dense or MoE: three Gated DeltaNet layers to each layer of gated attention.
 
-Qwen3.5's multimodal RoPE turns each pair by one of three coordinates. In text each is the position, so it is plain.
+Qwen3.5's multimodal RoPE turns the pairs by a token's time, row and column in turn. In text these are all the same.
 """
 
 from typing import Any, ClassVar
@@ -36,6 +36,10 @@ class Qwen35(mtp.MtpDecoder, Llama):
         self.attention, self.delta_net = Attention(self, "halves", gated=True), self.recurrence(self)
         self.recurrent = settings.layer_flags(_RECURRENT if _RECURRENT in settings else _INTERVAL, self.stored_layers)
         self.recurrent[self.layers :] = [False] * (self.stored_layers - self.layers)
+        if _SECTIONS in settings and (rotary := self.attention.rotary):
+            sections = np.array([*settings.integers(_SECTIONS, None), 0, 0, 0])
+            turn, axis = np.divmod(np.arange(rotary.size // 2), 3)
+            rotary.axes = np.where(turn < sections[axis], axis, 0)
 
     @classmethod
     def from_config(cls, config: ConfigReader) -> dict[str, Any]:

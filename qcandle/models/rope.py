@@ -102,6 +102,7 @@ class Rotary:
         if self.size % 2:
             raise model.settings.error(f"RoPE turns pairs of values, so it cannot cover {self.size} of each head")
         self._rotates = model.settings.layer_flags("attention.rope_pattern", model.stored_layers)
+        self.axes: np.ndarray | None = None  # see `Rope`
         self._ropes: dict[bool, Rope] = {}  # layers that share one share its table of angles
 
     def for_layer(self, block: Weights, local: bool) -> Rope | None:
@@ -138,7 +139,7 @@ class Rotary:
         if kind == "yarn":
             slowed, magnitude = self._yarn_ramp(base), magnitude * self._yarn_magnitude(factor)
         frequencies = _frequencies(base, self.size) * (1 - slowed + slowed / factor)
-        return Rope(frequencies.astype(np.float32), self.interleaved, magnitude)
+        return Rope(frequencies.astype(np.float32), self.interleaved, magnitude, self.axes)
 
     def _yarn_magnitude(self, factor: float) -> float:
         """llama.cpp's converter also stores a multiplier of vLLM's, which is below 1, in place of a stated one."""

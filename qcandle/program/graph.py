@@ -119,6 +119,7 @@ class Graph:
         causal: bool = True,
         sinks: np.ndarray | None = None,
         bias: np.ndarray | None = None,
+        lookahead: int = 0,
     ) -> Node:
         """The first op on a cache gives k and, unless it is latent, v. `scale` defaults to key size ** -0.5."""
         filled, heads = any(cache in op.states for op in self._ops), q.width // cache.key_size
@@ -137,10 +138,12 @@ class Graph:
             check_equal("the sides of a position bias", 1, bias.shape[1] % 2)
         rotated = 2 * len(rope.frequencies) if rope else 0
         check_equal("the rotary dimensions", cache.key_size, max(cache.key_size, rotated))
+        if rope and rope.axes is not None:
+            check_equal("the rotary axes", len(rope.frequencies), len(rope.axes), np.isin(rope.axes, range(3)).sum())
         inputs = (q.value, k and k.value, v and v.value)
         scale = cache.key_size**-0.5 if scale is None else scale
         settings = (cache, scale, rope, cap, causal, sinks, bias)
-        return self.record(ops.Attention, [heads * cache.value_size], *inputs, *settings)[0]
+        return self.record(ops.Attention, [heads * cache.value_size], *inputs, *settings, lookahead=lookahead)[0]
 
     def cross_attention(
         self, q: Node, key: Dense, value: Dense, heads: int, scale: float | None = None, gain: float = 1.0

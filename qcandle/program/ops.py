@@ -76,10 +76,15 @@ class Rope:
     frequencies: np.ndarray  # float32
     interleaved: bool  # pairs are (2i, 2i + 1), as in Llama's GGUF files; otherwise (i, i + len(frequencies))
     magnitude: float = 1.0  # multiplies the cosines and sines
+    axes: np.ndarray | None = None  # for each pair, which of a token's three coordinates is its position
 
     def table(self, positions: np.ndarray) -> np.ndarray:
-        """float32 [positions, 2, pairs]: cosines and sines. Angles round to float32, as in training."""
-        angles = np.multiply.outer(positions.astype(np.float32), self.frequencies.astype(np.float32)).astype(float)
+        """float32 [positions, 2, pairs]: cosines and sines. Angles round to float32, as in training.
+
+        `positions` is [tokens], or [tokens, 3] coordinates.
+        """
+        of_pairs = positions[:, None] if positions.ndim == 1 else positions[:, [0] if self.axes is None else self.axes]
+        angles = (of_pairs.astype(np.float32) * self.frequencies.astype(np.float32)).astype(float)
         return (np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude).astype(np.float32)
 
 
@@ -225,6 +230,7 @@ class Attention(Op):
     sinks: np.ndarray | None = None  # a score for each query head, which joins the softmax and has no value
     # [query heads, 2 * reach + 1], added to the scores by the key's position less the query's. Its ends go on for ever.
     bias: np.ndarray | None = None
+    lookahead: int = 0  # if not 0, a token of an image sees to the image's end. An image has at most this many
 
     @property
     def needs_every_row(self) -> bool:  # type: ignore[override]

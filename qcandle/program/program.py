@@ -40,6 +40,16 @@ class Program:
         return all(op.causal or op.cache.fixed for op in self.ops if isinstance(op, Attention))
 
     @property
+    def lookahead(self) -> int:
+        """If the tokens of an image see each other, the most that one may have. Otherwise 0."""
+        return max((op.lookahead for op in self.ops if isinstance(op, Attention)), default=0)
+
+    @property
+    def token_embeds(self) -> list[Embed]:
+        """The model's own table first, then any of adapters. They come before all other ops."""
+        return [op for op in self.ops if isinstance(op, Embed) and op.index == "token"]
+
+    @property
     def states(self) -> list[State]:
         return list(dict.fromkeys(state for op in self.ops for state in op.states))
 

@@ -22,8 +22,8 @@ HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs; or for the state of a mo
 
 
 def _batch_size(program: Program, context: int, usual: int) -> int:
-    """A bidirectional model takes each sequence in one step."""
-    return usual if program.causal else max(usual, context)
+    """A bidirectional model takes each sequence in one step, and some others each image."""
+    return max(usual, program.lookahead) if program.causal else max(usual, context)
 
 
 def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None) -> Backend:
@@ -83,7 +83,7 @@ def _on_gpu(
     from qcandle.kernels.cuda.device import GpuMemoryError
     from qcandle.kernels.offload import SplitBackend
 
-    total, free, batch = program.layers, gpu.free_memory(), _batch_size(program, context, MAX_TOKENS)
+    total, free, batch = max(program.layers, 1), gpu.free_memory(), _batch_size(program, context, MAX_TOKENS)
     counts = [total, *(total - layer for layer in program.split_points()), 0]  # layers that share a cache stay together
 
     def needed(count: int) -> int:

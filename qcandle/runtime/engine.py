@@ -11,12 +11,17 @@ import numpy as np
 from qcandle.base import system
 from qcandle.base.errors import ContextError, NonFiniteError, QcandleError
 from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
-from qcandle.program.ops import Activations, Embed
+from qcandle.program.node import check_equal
+from qcandle.program.ops import Activations, Attention, Embed
 from qcandle.program.program import ENCODED, Program
 from qcandle.program.state import FIXED, PAGE, RECURRENT, ROLLBACK
+from qcandle.runtime import embedded
 from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.sequence import Block, FixedState, Sequence, thinned
 from qcandle.runtime.store import StateStore
+
+COORDINATES = "coordinates"
+"""An input that any program takes: integers [tokens, 3] for its RoPE, in place of the positions."""
 
 Outputs = dict[str, np.ndarray]
 """float32 [rows, width] for each of a program's outputs."""
@@ -64,6 +69,8 @@ class Engine:
         self._fixed = weakref.WeakValueDictionary[Hashable, FixedState]()
         self._recurrent, self.causal = RECURRENT in backend.layout.block_bytes, program.causal
         assert self.causal or self.context <= backend.max_tokens
+        self._lookahead = program.lookahead
+        self._mrope = any(op.rope and op.rope.axes is not None for op in program.ops if isinstance(op, Attention))
         self._lock, self._closed = threading.RLock(), False
         system.renew_lock_after_fork(self, threading.RLock)
 
@@ -153,6 +160,16 @@ class Engine:
             self._fixed.update(states)
         return [states[source.key] for source in sources]
 
+    def encode_images(self, feed: Feed) -> None:
+        """A step would do this. Doing it first tells whose image failed."""
+        for run in embedded.runs(feed.tokens, self):
+            run.source.rows()
+
+    def inseparable(self, tokens: list[int], stop: int) -> range:
+        """The places of the tokens that see each other across a cut at `stop`, and so must be in one step."""
+        last = next(embedded.runs(tokens[stop - 1 : stop], self), None) if self._lookahead else None
+        return range(stop - last.part.stop, stop + last.unfinished) if last and last.unfinished else range(stop, stop)
+
     def trim(self) -> bool:
         """Gives back the memory of the sequences that are gone, and says whether there was any."""
         if self.encoder:
@@ -197,6 +214,9 @@ class Engine:
         for name, value in self.inputs.items():
             if np.shape(feed.inputs.get(name, ())) != (len(tokens), value.width):
                 raise QcandleError(f"The input {name} must have the shape {(len(tokens), value.width)}.")
+        for run in embedded.runs(tokens, self) if self._lookahead else ():
+            if len(run.part) < len(run.source) or len(run.part) > self._lookahead:
+                raise QcandleError(f"This model reads an image at once: all its tokens, and at most {self._lookahead}.")
         if feed.sequence.tokens and tokens and not self.causal:
             raise QcandleError("This model is bidirectional: it reads a whole text at once, and does not decode.")
         outputs = min(feed.outputs, len(tokens))
@@ -212,13 +232,18 @@ class Engine:
                 if room < (1 if self.causal else len(feed.tokens)):
                     batches.append([])
                     room = self.backend.max_tokens
-                stop = min(start + room, len(feed.tokens))
+                stop = self.inseparable(feed.tokens, min(start + room, len(feed.tokens))).start
+                if stop == start:
+                    room = 0
+                    continue
                 batches[-1].append((index, start, stop))
                 start, room = stop, room - (stop - start)
         return batches
 
     def _run(self, feeds: list[Feed]) -> Outputs:
         inputs = {name: np.concatenate([feed.inputs[name] for feed in feeds]) for name in self.inputs}
+        for feed in feeds:
+            self.encode_images(feed)
         with self._lock:
             self._check_open()
             try:
@@ -264,11 +289,20 @@ class Engine:
         if fixed := sequence.fixed:
             pages[FIXED] = [page.id for page in fixed.pages]
         outputs = feed.outputs + feed.extra
-        return Span(feed.tokens, start, outputs, pages, states, encoded=fixed.length if fixed else 0, extra=feed.extra)
+        span = Span(feed.tokens, start, outputs, pages, states, encoded=fixed.length if fixed else 0, extra=feed.extra)
+        images = list(embedded.runs(feed.tokens, self))
+        for run in images:
+            rows = run.source.rows()[run.part.start : run.part.stop]
+            check_equal("the embeddings of an image", rows.shape[1], self.program.token_embeds[0].table.columns)
+            span.images += [(start + run.place, rows)]
+        span.coordinates = feed.inputs.get(COORDINATES)
+        if self._mrope and (images or sequence.shifts):
+            span.coordinates = embedded.coordinates(start, len(feed.tokens), images, sequence.shifts)
+        return span
 
     def _commit(self, feed: Feed, targets: list[Block]) -> None:
         sequence, start = feed.sequence, len(feed.sequence.tokens)
-        sequence.tokens += feed.tokens
+        sequence.tokens += embedded.detached(feed.tokens)
         end = len(sequence.tokens)
         for group, pages in sequence.pages.items():
             expired = max(0, end - group.window - ROLLBACK) // PAGE if group.window else 0
@@ -288,7 +322,7 @@ class Engine:
 
 def _token_ids(tokens: Iterable[int]) -> list[int]:
     try:
-        return [operator.index(token) for token in tokens]
+        return [token if type(token) is embedded.EmbeddedToken else operator.index(token) for token in tokens]
     except TypeError:
         raise QcandleError("Token ids must be a list of integers. Use the tokenizer's encode() to get them.") from None
 

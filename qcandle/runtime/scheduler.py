@@ -91,7 +91,7 @@ class Scheduler:
 
     def _feed(self, request: Request, count: int) -> Feed:
         start = len(request.sequence.tokens)
-        stop = min(start + count, request.first_output + MOST_OUTPUTS)
+        stop = self._engine.inseparable(request.tokens, min(start + count, request.first_output + MOST_OUTPUTS)).stop
         feed = Feed(request.sequence, request.tokens[start:stop], max(0, stop - request.first_output))
         feed.source = request.source
         if self._engine.store.most_checkpoints and not request.frugal:
@@ -104,10 +104,17 @@ class Scheduler:
             self._run({request: feed})
             return
         draft = speculator.draft(request, self._engine.store.most_checkpoints or PAGE)  # each has a recurrent state
+        draft = list(map(int, draft))  # one that is copied from an image is only its id
         self._run({request: replace(feed, tokens=feed.tokens + draft, outputs=1 + len(draft), rollback=len(draft))})
         speculator.observe(len(draft), request.tokens[length:])
 
     def _run(self, feeds: dict[Request, Feed]) -> None:
+        for request, feed in list(feeds.items()):
+            try:
+                self._engine.encode_images(feed)
+            except Exception as error:
+                request.fail(error)
+                del feeds[request]
         try:
             results = self._engine.step(list(feeds.values()))
         except OutOfMemoryError as error:

@@ -51,6 +51,7 @@ class Sequence:
     recent: dict[int, Block] = field(default_factory=dict)  # its own: the latest, and those for rolling back a draft
     fixed: FixedState | None = None
     draft: "DraftState | None" = None
+    shifts: dict[int, int] = field(default_factory=dict)  # of M-RoPE's positions: see `embedded.coordinates`
 
     @property
     def source_key(self) -> Hashable:
@@ -73,7 +74,7 @@ class Sequence:
         for pages in self.pages.values():
             del pages[-(-length // PAGE) :]
         self.shared = min(self.shared, -(-length // PAGE))
-        for states in (self.checkpoints, self.recent):
+        for states in (self.checkpoints, self.recent, self.shifts):
             for position in [position for position in states if position > length]:
                 del states[position]
         if self.draft:
@@ -86,6 +87,7 @@ class Sequence:
         pages = {group: pages.copy() for group, pages in self.pages.items()}
         twin = Sequence(self.tokens.copy(), pages, 0, self.recurrent, self.checkpoints.copy(), fixed=self.fixed)
         twin.draft = self.draft and self.draft.fork()
+        twin.shifts = self.shifts.copy()
         twin.truncate(length)
         twin.shared = -(-length // PAGE)
         self.shared = max(self.shared, twin.shared)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcandle.base.errors import QcandleError
+from qcandle.text.images import is_image
 
 Message = Mapping[str, Any]
 
@@ -20,7 +21,14 @@ def prepare(messages: Sequence[Message], source: str) -> list[dict[str, Any]]:
 
 def as_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Prepared messages, each with its content as a list of parts."""
-    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+    return [
+        each if isinstance(each["content"], list) else each | {"content": [_text_part(each["content"] or "")]}
+        for each in messages
+    ]
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
@@ -37,6 +45,8 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
         result["tool_calls"] = [_tool_call(call, name) for call in result["tool_calls"]]
     if result["role"] == "tool" and isinstance(result.get("content"), Mapping):
         result["content"] = json.dumps(result["content"], ensure_ascii=False, default=str)
+    elif isinstance(parts := message.get("content"), list | tuple) and any(map(is_image, parts)):
+        result["content"] = [{"type": "image"} if is_image(p) else _text_part(_text([p], name)) for p in parts]
     elif message.get("content") is not None:
         result["content"] = _text(message["content"], name)
     elif result["role"] != "assistant":
@@ -58,7 +68,7 @@ def _text(content: Any, name: str) -> str:
         if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
             raise QcandleError(
-                f'{name} has a part of type {kind}. Send only parts like {{"type": "text", "text": "Hi"}}.'
+                f'{name} has a part of type {kind}. Send only images, and parts like {{"type": "text", "text": "Hi"}}.'
             )
     return "".join(part["text"] for part in content)
 

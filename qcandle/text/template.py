@@ -1,14 +1,15 @@
 """Messages to a prompt."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from qcandle.base import forking
 from qcandle.base.errors import QcandleError
 from qcandle.loaders.model_file import Metadata
-from qcandle.text import template_files
+from qcandle.text import images, template_files
 from qcandle.text.masking import Masker
 from qcandle.text.messages import Message, as_parts, prepare
 from qcandle.text.tokenizer import Tokenizer
@@ -52,6 +53,7 @@ class ChatTemplate:
         self._variables |= arguments or {}
         self._masker = Masker(vocabulary.control)
         self._needs_parts: dict[str, bool] = {}  # by source
+        self.image_reader: Callable[[], images.ImageReader] = images.no_reader  # whoever loads a model sets it
 
     @property
     def source(self) -> str:
@@ -64,8 +66,12 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = True) -> list[int]:
         """The prompt's ids. Control tokens inside messages and tools stay text, and at most one BOS leads."""
-        text = self._render(messages, tools, add_generation_prompt, masked=True)
-        ids = self._tokenizer._encode(text, parse_special=True, unmask=self._masker.unmask)
+        render = functools.partial(self._render, tools=tools, add_generation_prompt=add_generation_prompt, masked=True)
+        tokenize = functools.partial(self._tokenizer._encode, parse_special=True, unmask=self._masker.unmask)
+        if images.has_images(messages):
+            ids = images.encode(messages, self.image_reader(), render, tokenize)
+        else:
+            ids = tokenize(render(messages))
         bos = self._tokenizer.bos_id
         if bos is not None and self._tokenizer._vocabulary.add_bos:
             ids.insert(0, bos)

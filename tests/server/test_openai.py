@@ -179,7 +179,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"messages": IMAGE}, "image_url"),
+        ({"messages": IMAGE}, "image"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "role"),
         ({"messages": [{"role": "user", "content": "x" * 2400}], "stream": True}, r"2419 tokens.* 2400"),

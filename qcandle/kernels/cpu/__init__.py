@@ -63,10 +63,13 @@ class CpuBackend:
         plan.indices["main"][: sizes[2]] = batch.main_rows
         plan.extents[:, 2] = sizes
         for (rope, selected), angles in plan.angles.items():
-            positions = plan.indices["position"][batch.output_rows if selected else slice(sizes[0])]
+            positions = batch.rope_positions()[batch.output_rows if selected else slice(None)]
             angles[: len(positions)] = rope.table(positions)
         for value, given in batch.supplied(self.program.inputs, self._lookups).items():
             plan.buffer(value)[: sizes[value.selected], : value.width] = given
+        for value, row, given in batch.image_rows(self.program):
+            plan.buffer(value)[row : row + len(given), : value.width] = given
+            plan.indices["token"][row : row + len(given)] = -1
         counts = [
             count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, self.threads)
             for count in plan.counts.values()

@@ -186,7 +186,7 @@ def _attention(op: ops.Attention, plan: Plan) -> None:
     cache, isa, selected = op.cache, plan.isa, op.q.selected
     keys, values = (kv_cache.Part(size, plan.layout.storage(cache)) for size in (cache.key_size, cache.value_size))
     heads = kv_cache.Heads(keys, values, cache.heads, op.heads // cache.heads, cache.latent)
-    tables, _ = plan.tables(AttentionTables, cache.group, op.causal, selected, heads.kv, heads.group)
+    tables, _ = plan.tables(AttentionTables, cache.group, op.causal, selected, heads.kv, heads.group, op.lookahead > 0)
     pairs, angles = len(op.rope.frequencies) if op.rope else 0, None
     if op.rope:
         memory = plan.memory((op.rope, selected), 8 * pairs * plan.max_tokens)

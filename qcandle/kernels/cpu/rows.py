@@ -125,10 +125,13 @@ def embed(
     k: Machine, format: FloatFormat | BlockFormat, width: int, /, first: Value, last: Value, scratch: Value, *,
     table: Value, panel_bytes: Value, rows: Value, out: Value, scale: Real,
 ) -> None:  # fmt: skip
-    """Reads the repacked matrix, so a tied embedding is held once. The wanted row is a panel's first lane."""
+    """Reads the repacked matrix, so a tied embedding is held once. The wanted row is a panel's first lane.
+
+    A negative row leaves the output as it is.
+    """
     layout = layout_of(format)
     blocks = -(-width // layout.block)
-    with k.loop(first, last) as token, k.loop(0, blocks) as block:
+    with k.loop(first, last) as token, k.loop(0, (k.load(rows + token * 8) < 0).where(0, blocks)) as block:
         row = k.load(rows + token * 8)
         stream = table + row % STRIP // k.lanes * panel_bytes
         panel = Panel(k, format, stream + (row // STRIP * blocks + block) * (k.lanes * layout.size), row % k.lanes)

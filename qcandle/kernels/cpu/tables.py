@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from qcandle.base import system
-from qcandle.kernels.backend import Batch
+from qcandle.kernels.backend import Batch, Span
 from qcandle.kernels.cpu.attention import ITEM_ROWS, WHOLE, Item
 from qcandle.kernels.cpu.attention_tile import SEGMENT, TILE
 from qcandle.program.state import PAGE, Group
@@ -50,7 +50,10 @@ class AttentionTables:
     are split, its keys are appended in an earlier step, by the items in `stores`.
     """
 
-    def __init__(self, max_tokens: int, group: Group, causal: bool, selected: bool, kv: int, members: int) -> None:
+    def __init__(
+        self, max_tokens: int, group: Group, causal: bool, selected: bool, kv: int, members: int, lookahead: bool
+    ) -> None:
+        self._lookahead = lookahead
         self._group, self._causal, self._selected, self._kv, self._members = group, causal, selected, kv, members
         self.reach = min(group.window or NO_WINDOW, NO_WINDOW)
         self.items = Table((max_tokens + SPARE_PARTIALS) * members, len(Item._fields))
@@ -70,25 +73,27 @@ class AttentionTables:
             start, end, origin = span.start, span.end, span.start - token
             head, horizon = (self._page_lists[-1].ctypes.data, origin), 0 if self._causal else end - 1
             row, rows, (first, last) = token * members, (end - start) * members, self._segments(start, end - 1, horizon)
-            short = end - start <= SHORT_SPAN
+            blocks = self._blocks(span, row, horizon)
+            short = end - start <= SHORT_SPAN and len(blocks) == 1
             parts = last - first if short and partial + (last - first) * rows <= spare else 1
             if short:
                 height = -(-rows // -(-threads // (self._kv * len(batch.spans) * parts)))
             else:
                 height = max(TILE, len(batch.tokens) * members // wanted)
             height = min(ITEM_ROWS, height if height < TILE else -(-height // TILE) * TILE)
-            if height < rows or (self._group.fixed and self._causal):  # the latter is only filled
+            split = height < rows or len(blocks) > 1
+            if split or (self._group.fixed and self._causal):  # the latter is only filled
                 cuts = [start, *range(start // STORED_RUN * STORED_RUN + STORED_RUN, end, STORED_RUN), end]
                 stores += [(*head, a - origin, b - origin, 0, 0, 0, 0, 0, WHOLE) for a, b in itertools.pairwise(cuts)]
-            for top in range(row, row + rows, height):
-                own = top, min(height, row + rows - top), horizon
+            for own in ((top, min(height, b - top), seen) for a, b, seen in blocks for top in range(a, b, height)):
+                top, count, horizon = own
                 if parts == 1:
-                    segments = self._segments(origin + top // members, origin + (top + own[1] - 1) // members, horizon)
-                    items.append((*head, token, token if height < rows else end - origin, *own, *segments, WHOLE))
+                    segments = self._segments(origin + top // members, origin + (top + count - 1) // members, horizon)
+                    items.append((*head, token, token if split else end - origin, *own, *segments, WHOLE))
                     continue
                 for segment in range(first, last):
                     low, high = max(start, segment * SEGMENT), min(end, (segment + 1) * SEGMENT)
-                    stored = (0, 0) if height < rows else (low - origin, high - origin)
+                    stored = (0, 0) if split else (low - origin, high - origin)
                     place = partial + (segment - first) * rows + top - row
                     items.append((*head, *stored, *own, segment, segment + 1, place))
             if parts > 1:
@@ -97,6 +102,15 @@ class AttentionTables:
         for table, entries in ((self.items, items), (self.stores, stores), (self.merges, merges)):
             table.set(entries)
         return len(items)
+
+    def _blocks(self, span: Span, row: int, horizon: int) -> list[tuple[int, int, int]]:
+        """The span's rows, cut where an image starts or ends if its tokens see each other: (start, stop, horizon)."""
+        edges = {span.start: horizon}
+        for first, embeddings in span.images if self._lookahead else ():
+            if (stop := first + len(embeddings)) > span.start:
+                edges |= {max(first, span.start): stop - 1, stop: horizon}
+        rows = [row + (position - span.start) * self._members for position in (*edges, span.end)]
+        return list(zip(rows, rows[1:], edges.values(), strict=False))
 
     def _segments(self, first: int, last: int, horizon: int) -> tuple[int, int]:
         """The range that the tokens at these positions, and those between, see."""

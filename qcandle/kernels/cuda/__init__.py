@@ -41,11 +41,12 @@ class CudaBackend:
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         space, outputs = self._space, {}
-        shape = space.describe(batch)
-        for value, given in batch.supplied(self.program.inputs, self._lookups).items():
+        images = list(batch.image_rows(self.program))
+        shape, supplied = space.describe(batch, images), batch.supplied(self.program.inputs, self._lookups)
+        for value, row, given in [*((value, 0, given) for value, given in supplied.items()), *images]:
             rows = np.zeros((len(given), padded(value.width)), np.float32)
             rows[:, : value.width] = given
-            self._gpu.upload(space.buffer(value).address, rows)
+            self._gpu.upload(space.buffer(value).address + 4 * row * padded(value.width), rows)
         for launch in self._launches_for(shape):
             launch()
         for name, value in self.program.outputs.items():

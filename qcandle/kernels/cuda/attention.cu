@@ -68,6 +68,7 @@ struct attend_arguments {
     const float* sinks;
     const float* bias;  // [query head][bias_stride], by the key's position less the query's, within bias_reach
     const float* frequencies;
+    const float* axes;  // which coordinate turns each pair; null for the first
     const Int* table;
     float* partials;
     int* arrivals;
@@ -82,6 +83,7 @@ struct attend_arguments {
     Int window;
     Int causal;
     Int fixed;  // the cache holds the encoder's positions
+    Int lookahead;
     Int bias_reach;
     Int bias_stride;
     Int selected;  // the rows are those of the tokens that want an output
@@ -96,12 +98,14 @@ struct Token {
     const attend_arguments& a;
     int row, position, end;  // it sees the positions before `end`
     Byte* const* pages;
+    const Int* coordinates;
 
     INLINE Token(const attend_arguments& a, int row) : a(a), row(row) {
         const Int* entry = a.table + row * a.table_stride;
         if (a.selected) entry = a.table + entry[OUTPUT_ROW] * a.table_stride;
         position = entry[POSITION], pages = (Byte* const*)entry[a.pages_column];
-        end = a.causal ? position + 1 : entry[a.fixed ? ENCODED : SPAN_END];
+        end = a.causal ? entry[a.lookahead ? HORIZON : POSITION] + 1 : entry[a.fixed ? ENCODED : SPAN_END];
+        coordinates = entry + TIME;
     }
 
     INLINE Head& cached(int at, int kv_head) const { return ((Head*)(pages[at / PAGE] + a.layer))[kv_head]; }
@@ -116,7 +120,7 @@ struct Token {
         if (i >= 2 * pairs) return i < KEY_SIZE ? head[i] : 0.f;
         const int pair = a.interleaved ? i / 2 : i % pairs, other = a.interleaved ? i ^ 1 : (i + pairs) % (2 * pairs);
         float sine, cosine;
-        sincosf(position * a.frequencies[pair], &sine, &cosine);
+        sincosf((int)coordinates[a.axes ? (int)a.axes[pair] : 0] * a.frequencies[pair], &sine, &cosine);
         return (head[i] * cosine + head[other] * (i < other ? -sine : sine)) * (float)a.magnitude;
     }
 
@@ -161,7 +165,7 @@ KERNEL(attend, 32 * WARPS) {
     const Token token(a, blockIdx.y);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.x * SHARE,
               kv_head = head / (int)a.group;
-    const int end = token.end, oldest = max(0, end - (int)a.window);
+    const int end = token.end, oldest = max(0, token.position + 1 - (int)a.window);
     const int share = max(2, (end - oldest + ROUND * (int)gridDim.z - 1) / (ROUND * (int)gridDim.z)) * ROUND;
     const int splits = (end - oldest + share - 1) / share, start = oldest + blockIdx.z * share,
               stop = min(end, start + share);

@@ -9,7 +9,7 @@ constexpr int STRIP = 32, SLAB = 256, PAGE = 64;
 constexpr unsigned WARP = 0xffffffff;
 
 // What the table of a batch holds for each token, before the address of its pages for each group.
-enum { TOKEN, POSITION, OUTPUT_ROW, SPAN_START, SPAN_END, ENCODED, SOURCE, TARGET };
+enum { TOKEN, POSITION, OUTPUT_ROW, HORIZON, TIME, ROW, COLUMN, SPAN_START, SPAN_END, ENCODED, SOURCE, TARGET };
 
 #define EACH(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
 

@@ -261,7 +261,8 @@ class Lowering:
             "frequencies": rope and space.vector(rope.frequencies), "pairs": rope and len(rope.frequencies),
             "interleaved": rope and rope.interleaved, "magnitude": float(rope.magnitude if rope else 1),
             "appends": bool(op.k) and self._shape.one_each, "scale": float(op.scale), "cap": float(op.cap),
-            "selected": op.q.selected, "fixed": cache.fixed, **self._table,
+            "selected": op.q.selected, "axes": rope and space.vector(rope.axes), "lookahead": op.lookahead,
+            "fixed": cache.fixed, **self._table,
         }  # fmt: skip
         if op.k and not (self._shape.one_each and op.outs):
             self._launch(source, "append", (tokens, cache.heads), 64, **arguments)

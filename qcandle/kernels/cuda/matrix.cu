@@ -45,6 +45,7 @@ INLINE float value_at(const unsigned* w, int column) {
 KERNEL(embed, SLAB) {
     __shared__ unsigned w[F0::WORDS];
     const Int row = a.indices[blockIdx.x * a.index_stride];
+    if (row < 0) return await_inputs();  // the host has written this one
     const unsigned* slab = a.weights + (row / STRIP * gridDim.y + blockIdx.y) * F0::WORDS * STRIP;
     if (threadIdx.x < F0::WORDS) w[threadIdx.x] = slab[word_index<F0>(threadIdx.x, row % STRIP)];
     __syncthreads();

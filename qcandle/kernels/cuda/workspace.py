@@ -17,7 +17,10 @@ from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
 
 TABLE_ENTRIES = 1 << 19
-COLUMNS = ("token", "position", "output row", "span start", "span end", "encoded", "source", "target")
+COLUMNS = (
+    "token", "position", "output row", "horizon", "time", "row", "column", "span start", "span end", "encoded",
+    "source", "target",
+)  # fmt: skip
 """As in common.cuh. The address of each paged group's list of pages follows."""
 
 
@@ -68,7 +71,7 @@ class Workspace:
             self.device.upload(self.memory(*key).address, np.ascontiguousarray(rows))
         return self._buffers[key]
 
-    def describe(self, batch: Batch) -> Shape:
+    def describe(self, batch: Batch, images: list[tuple[Activations, int, np.ndarray]]) -> Shape:
         """Uploads the table: a row per token, then the page lists that the rows point to."""
         tokens, outputs = len(batch.tokens), len(batch.output_rows)
         lists, rows, buffers = list[int](), [], self.blocks.buffers
@@ -79,7 +82,12 @@ class Workspace:
                 lists += [buffers[block].address for block in span.pages[group]]
             states = [buffers[block].address for block in span.states] or [0] * (len(span.tokens) + 1)
             rows += [(span.start, span.end, span.encoded, *pair, *starts) for pair in itertools.pairwise(states)]
-        columns = zip(batch.tokens, batch.positions, batch.output_rows + [0] * (tokens - outputs), rows, strict=True)
+        ids, horizons = batch.tokens.copy(), [horizon for span in batch.spans for horizon in span.horizons()]
+        for _, row, given in images:
+            ids[row : row + len(given)] = [-1] * len(given)
+        coordinates = np.broadcast_to(batch.rope_positions().T, (3, tokens)).tolist()
+        wanted = batch.output_rows + [0] * (tokens - outputs)
+        columns = zip(ids, batch.positions, wanted, horizons, *coordinates, rows, strict=True)
         table = [entry for *own, rest in columns for entry in (*own, *rest)] + lists
         if len(table) > TABLE_ENTRIES:
             raise QcandleError("The sequences of one step are too long together for the GPU. Run fewer at once.")

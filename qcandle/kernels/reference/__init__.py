@@ -40,8 +40,12 @@ class ReferenceBackend:
     @np.errstate(all="ignore")  # non-finite values are reported once, at the output
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         values = {value: batch.inputs[name] for name, value in self.program.inputs.items()}
+        images = list(batch.image_rows(self.program))
         for op, live in self.program.live_values():
             values |= zip(op.outs, self._results(op, values, batch), strict=True)
+            for value, row, given in images:
+                if value in op.outs:
+                    values[value][row : row + len(given)] = given
             values = {value: values[value] for value in live}
         return {name: values[value] for name, value in self.program.outputs.items()}
 

@@ -41,8 +41,11 @@ def as_cached(heads: np.ndarray, kv_type: KVType) -> np.ndarray:
     return np.where(np.isinf(stored), np.float32("nan"), stored)
 
 
-def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray:
-    """[KV heads, query heads of each, queries, keys]. `q` holds the last of the positions of `k`."""
+def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray, ahead: np.ndarray | int = 0) -> np.ndarray:
+    """[KV heads, query heads of each, queries, keys]. `q` holds the last of the positions of `k`.
+
+    `ahead` is [queries, 1]: how many later keys each sees.
+    """
     grouped = q.reshape(len(q), k.shape[1], -1, k.shape[2]).transpose(1, 2, 0, 3)
     scores = grouped @ k.transpose(1, 2, 0)[:, None] * np.float32(op.scale)
     if op.cap:
@@ -51,7 +54,7 @@ def attention_weights(op: Attention, q: np.ndarray, k: np.ndarray) -> np.ndarray
     if op.bias is not None:
         scores += op.bias.take(op.bias.shape[1] // 2 - distance, axis=1, mode="clip").reshape(scores.shape)
     if op.causal:
-        scores = np.where((distance >= 0) & (distance < (op.cache.window or len(k))), scores, -np.inf)
+        scores = np.where((distance >= -ahead) & (distance < (op.cache.window or len(k))), scores, -np.inf)
     if op.sinks is None:
         return softmax(scores)
     sinks = np.broadcast_to(op.sinks.reshape(k.shape[1], -1, 1, 1), (*scores.shape[:-1], 1))
@@ -63,7 +66,7 @@ def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KV
     batch = batch.at_fixed_end() if op.cache.fixed and not op.k else batch
     if not batch.spans:
         return [np.empty((0, op.outs[0].width), np.float32)]
-    cache, positions, outs = op.cache, np.array(batch.positions), []
+    cache, positions, outs = op.cache, batch.rope_positions(), []
     q, entries = rotate(values[op.q], op, positions), None
     if op.k:
         entries = as_cached(rotate(values[op.k], op, positions), kv_type)
@@ -79,7 +82,8 @@ def run(op: Attention, values: Values, batch: Batch, blocks: Blocks, kv_type: KV
             continue
         first = max(0, span.start + 1 - (cache.window or span.end)) // PAGE
         kept = np.concatenate([blocks[page][cache] for page in pages[first:]])[: span.end - first * PAGE]
-        weights = attention_weights(op, q[row : row + len(span.tokens)], kept[..., : cache.key_size])
+        ahead = (span.horizons() - np.arange(span.start, span.end))[:, None] if op.lookahead else 0
+        weights = attention_weights(op, q[row : row + len(span.tokens)], kept[..., : cache.key_size], ahead)
         mixed = weights @ kept[..., -cache.value_size :].transpose(1, 0, 2)[:, None]
         outs.append(mixed.transpose(2, 0, 1, 3).reshape(len(span.tokens), -1))
     return [np.concatenate(outs)] if op.outs else []
