@@ -56,7 +56,7 @@ def test_a_draft_with_other_tokens_is_refused(load, random_path, tmp_path):
         load(random_path, draft=other)
 
 
-def simulated_speedup(accuracy, draft_cost, step_cost):
+def simulated_speedup(accuracy, draft_cost, step_cost, load=lambda position: 1, length=1000):
     """Against a simulated clock on which a plain step takes 1. The right token is always 0."""
     chance, now = random.Random(0), 0.0
 
@@ -68,9 +68,9 @@ def simulated_speedup(accuracy, draft_cost, step_cost):
                 yield DraftToken(int(chance.random() >= accuracy(len(tokens))), 0.9, 0.9)
 
     speculator, tokens = Speculator([Simulated()], lambda: now), []
-    while len(tokens) < 1000:
+    while len(tokens) < length:
         draft = speculator.draft(SimpleNamespace(tokens=tokens, room=100), 100)
-        now += step_cost(1 + len(draft))
+        now += step_cost(1 + len(draft)) * load(len(tokens))
         produced = [0] * ([*draft, 1].index(1) + 1)
         speculator.observe(len(draft), produced)
         tokens += produced
@@ -96,3 +96,13 @@ def test_the_draft_length_comes_near_the_best_fixed_one(accuracy, draft_cost):
 
 def test_drafting_resumes_when_it_starts_to_pay():
     assert simulated_speedup(lambda position: 0.95 * (position > 300), 0.12, in_fours) > 1.3
+
+
+@pytest.mark.parametrize("accuracy", [0, 0.3])
+def test_a_short_text_loses_two_percent_at_most_even_to_confident_drafts(accuracy):
+    assert simulated_speedup(lambda position: accuracy, 0, lambda tokens: 0.5 + tokens / 2, length=128) > 0.98
+
+
+def test_a_stall_while_plain_steps_are_timed_does_not_make_verifying_look_free():
+    speedup = simulated_speedup(lambda position: 0.3, 0, lambda tokens: tokens, lambda at: 3 if at < 2 else 1, 200)
+    assert speedup > 0.96 * 200 / 204

@@ -32,13 +32,16 @@ class StepCosts:
         """Returns this step's cost. Anything above that of as many plain steps was another program's doing."""
         self._steps += 1
         self._last_timed[_size(checked)] = self._steps
+        cost = min(max(seconds / self.plain, 1), 1 + checked) if checked else 1.0
         if checked:
-            cost = min(max(seconds / self.plain, 1), 1 + checked)
             self._samples.setdefault(_size(checked), deque(maxlen=5)).append(cost)
         else:
-            cost = 1.0
             self._seconds.append(seconds)
-            self.plain = statistics.median_low(self._seconds) if len(self._seconds) > 1 else 0.0
+        if seconds < 0.9 * self.plain:  # the machine was busy when that was timed, so what followed looked too cheap
+            self._samples = {size: each for size, each in self._samples.items() if min(each) > 1}
+            self._last_timed[0] = -_REFRESH if checked else self._steps
+        if not checked:
+            self.plain = min(self._seconds) if len(self._seconds) > 1 else 0.0
         if checked or self._steps % _REFRESH == 0:
             recent = [size for size in self._samples if self._steps - self._last_timed[size] < _MEMORY]
             self._samples = {size: self._samples[size] for size in recent}
