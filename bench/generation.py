@@ -165,10 +165,9 @@ def loss(args):
         for case, (prompt, settings) in cases.items():
             generate = functools.partial(model.generate, prompt, seed=0, **settings)
             runs = _alternate(model, {"default": model._loaded.drafters}, args.repetitions, generate)
-            losses = sorted(b / a - 1 for (_, a), (_, b) in zip(*runs.values(), strict=True))
-            print(
-                f"{case:26}{statistics.median(losses):+.1%} time; the rounds gave {losses[0]:+.1%} to {losses[-1]:+.1%}"
-            )
+            plain, default = ([seconds for _, seconds in each] for each in runs.values())
+            median = statistics.median(b / a - 1 for a, b in zip(plain, default, strict=True))
+            print(f"{case:26}{median:+.1%} time in the median round, {min(default) / min(plain) - 1:+.1%} best to best")
 
 
 def _random_head(folder):

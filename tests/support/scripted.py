@@ -94,5 +94,8 @@ class _Free:
     def ready(self, length):
         return True
 
+    def affordable(self, loss):
+        return 6
+
     def record(self, checked, seconds):
         return 1.0

@@ -46,7 +46,7 @@ class DraftModel(_Network):
 
     def prepare(self, job: Job, feed: Feed, alone: bool) -> None:
         """Reads a prompt as far as the model does, unless others share the step."""
-        if job.unread > 1 and alone:
+        if job.unread > 1 and job.room > 1 and alone:
             self._rewind(job.tokens)
             stop = min(len(feed.sequence.tokens) + len(feed.tokens), len(job.tokens) - 1)
             self._run(Feed(self._sequence, list(map(int, job.tokens[len(self._sequence.tokens) : stop])), 0))

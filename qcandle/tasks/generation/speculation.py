@@ -91,7 +91,7 @@ class Speculator:
 
     def _draft(self, record: _Record, job: Job, most: int, speed: float) -> tuple[float, int]:
         """Drafts while a few more tokens may be worth it. Returns the best worth, and how many tokens have it."""
-        costs = [cost for cost in self._costs.ratios[: most + 1] if cost <= 1.25 + record.credit]
+        costs = self._costs.ratios[: min(most, max(self._costs.affordable(record.credit), 1)) + 1]
         best, expected, survival = (1 - speed, 0), 1.0, 1.0
         began = before = self._clock()
         for count, drafted in enumerate(itertools.islice(record.drafter.draft(job), len(costs) - 1), 1):

@@ -16,6 +16,7 @@ class StepCosts:
     def __init__(self) -> None:
         self.plain = 0.0  # seconds; 0 while a plain step has to be timed
         self.ratios = self._guessed({})  # by the number of draft tokens
+        self._worst = [1.0 + checked for checked in range(LONGEST + 1)]  # a token costs no more than a plain step
         self._seconds = deque[float](maxlen=3)
         self._samples: dict[int, deque[float]] = {}  # for each `_size`
         self._last_timed: dict[int, int] = {}
@@ -27,6 +28,10 @@ class StepCosts:
             self._seconds.clear()
             self.plain, self._length = 0.0, length
         return self.plain > 0 and self._steps - self._last_timed[0] < _REFRESH
+
+    def affordable(self, loss: float) -> int:
+        """The most draft tokens whose rejection should waste no more than `loss`."""
+        return max(checked for checked, cost in enumerate(self._worst) if not checked or cost <= 1 + loss)
 
     def record(self, checked: int, seconds: float) -> float:
         """Returns this step's cost. Anything above that of as many plain steps was another program's doing."""
@@ -46,6 +51,9 @@ class StepCosts:
             recent = [size for size in self._samples if self._steps - self._last_timed[size] < _MEMORY]
             self._samples = {size: self._samples[size] for size in recent}
             self.ratios = self._guessed(self._samples)
+            for count in range(1, LONGEST + 1):
+                measured = self._samples.get(_size(count))
+                self._worst[count] = statistics.median_low(measured) if measured else self._worst[count - 1] + 1
         return cost
 
     @staticmethod
@@ -60,4 +68,4 @@ class StepCosts:
 
 def _size(checked: int) -> int:
     """Long steps are timed in fours."""
-    return min(checked, 6 + checked // 4) if checked >= 8 else checked
+    return 6 + checked // 4 if checked >= 8 else checked
