@@ -60,7 +60,7 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         def advance(amount: float) -> None:
             nonlocal done, announced
             done, seconds = done + amount, time.monotonic() - start
-            if not announced and seconds > _NOTICEABLE and total / 50 < done < total:
+            if not announced and seconds >= _NOTICEABLE and total / 50 < done < total:
                 announced = True
                 log.info(
                     "%s: %.0f%%, about %s left", description, 100 * done / total, duration(seconds * (total / done - 1))

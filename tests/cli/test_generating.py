@@ -52,14 +52,15 @@ def test_run_prints_only_the_continuation(command, path, model):
     assert command("run", path, *flags, stdin=b"Once")[1] == out
 
 
-def test_chat_answers_a_question_about_piped_text_and_shows_progress(command, path, model):
+def test_chat_answers_a_question_about_piped_text_and_shows_progress(command, path, model, monkeypatch):
+    monkeypatch.setattr("qcandle.base.report._NOTICEABLE", 0)
     notes = "Noté.\r\n" * 150
     flags = ("--system", "Be brief.", "-p", "Summarize", "-n", 9, "--seed", 1)
     code, out, err = command("chat", path, *flags, stdin=notes.encode("utf-8-sig"))
     question = "Summarize\n\n" + "\n".join(["Noté."] * 150)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
     assert (code, out) == (0, model.chat(messages, max_tokens=9, seed=1).text + "\n")
-    assert "Reading 1098 tokens" in err
+    assert err.count("Reading 1098 tokens") == 2
 
 
 def test_a_pipe_gets_plain_text_and_no_thinking(command, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qcandle import cli
-from qcandle.cli import embed
+from qcandle.cli import embed, main
 from tests.support.commands import attempt, succeed
 
 LINES = ["The cat sat.", "", "Déjà vu,\u2028東京", "The last line has no end"]
@@ -26,11 +26,12 @@ def test_standard_input_gives_json_lines(path, model):
     assert np.array_equal([row["embedding"] for row in rows], model.embed(LINES, "cls"))
 
 
-def test_a_large_file_shows_progress_and_a_bad_one_leaves_the_old_result(path, tmp_path):
+def test_a_large_file_shows_progress_and_a_bad_one_leaves_the_old_result(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("qcandle.base.report._NOTICEABLE", 0)
     source, out = tmp_path / "in.txt", tmp_path / "out.npy"
     source.write_bytes((b"a" + b" " * 1000 + b"\n") * 100)
-    code, _, messages = attempt("embed", path, "-f", source, "-o", out)
-    assert code == 0 and "Embedding: 5" in messages
+    assert main(["embed", str(path), "-f", str(source), "-o", str(out)]) == 0
+    assert "Embedding: done" in capsys.readouterr().err
     source.write_bytes(source.read_bytes() + b"caf\xe9 au lait\n")
     code, _, messages = attempt("embed", path, "-f", source, "-o", out)
     assert code == 1 and "line 101" in messages
