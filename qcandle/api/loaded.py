@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from qcandle import models
 from qcandle.adapters import Lora
@@ -31,6 +31,10 @@ from qcandle.tasks.reranking import Reranker
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from qcandle.models.whisper import Whisper
+    from qcandle.tasks.transcription.transcriber import Transcriber
+
 Location = str | os.PathLike[str]
 
 
@@ -48,8 +52,9 @@ class LoadedModel:
         self._parallel, self._template, self._preset = parallel, (*template, preset.system_prompt), preset
         self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
-        self.generates, self.reranks, self._head = main == "decoder", SCORES in file.tensors, models.head(file)
-        self._start_token = models.identify(file).start_token
+        self._family = models.identify(file)
+        self.transcribes, self.reranks = models.task(file) == "transcribe", SCORES in file.tensors
+        self.generates, self._head = main == "decoder" and not self.transcribes, models.head(file)
 
     def engine_for(self, program: str) -> Engine:
         """It may compile kernels, which no cached property may do."""
@@ -67,6 +72,7 @@ class LoadedModel:
 
     @property
     def generator(self) -> Generator:
+        self._refuse_speech_model()
         self.engine_for("decoder")
         return self._generator
 
@@ -76,6 +82,7 @@ class LoadedModel:
 
     @property
     def embedder(self) -> Embedder:
+        self._refuse_speech_model()
         if self.reranks:
             raise QcandleError(f"{self.name} {models.RERANKS}")
         self.engine_for("encoder")
@@ -83,21 +90,38 @@ class LoadedModel:
 
     @property
     def reranker(self) -> Reranker:
+        self._refuse_speech_model()
         if not self.reranks:
-            use = "`qcandle chat`" if self.generates else "`qcandle embed` or /v1/embeddings"
-            raise QcandleError(f"{self.name} is not a reranker. Use it with {use}, or load a cross-encoder.")
+            raise QcandleError(f"{self.name} is not a reranker. Use it with {self._use}, or load a cross-encoder.")
         return self._reranker
+
+    @forking.cached_property
+    def transcriber(self) -> "Transcriber":
+        if not self.transcribes:
+            raise QcandleError(f"{self.name} is not a speech model. Use it with {self._use}, or load a Whisper model.")
+        from qcandle.tasks.transcription.transcriber import Transcriber
+
+        return Transcriber(self.name, cast("Whisper", self._family), self.engine, self.tokenizer, self._parallel)
+
+    @property
+    def _use(self) -> str:
+        if self.generates:
+            return "`qcandle chat`"
+        return "`Model.rerank` or /v1/rerank" if self.reranks else "`qcandle embed` or /v1/embeddings"
+
+    def _refuse_speech_model(self) -> None:
+        if self.transcribes:
+            raise QcandleError(f"{self.name} {models.TRANSCRIBES}")
 
     @forking.cached_property
     def _generator(self) -> Generator:
         if not self.generates:
-            use = "`Model.rerank` or /v1/rerank" if self.reranks else "`qcandle embed` or /v1/embeddings"
-            log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, use)
+            log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, self._use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         template.image_reader = functools.partial(self._images.encoder, engine, self.tokenizer)
         scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
         defaults = self._preset.applied_to(SamplingSettings.recommended(self.metadata))
-        return Generator(engine, scheduler, self.tokenizer, template, defaults, self._start_token)
+        return Generator(engine, scheduler, self.tokenizer, template, defaults, self._family.start_token)
 
     @forking.cached_property
     def _embedder(self) -> Embedder:

@@ -1,7 +1,7 @@
 """A loaded model: the Python API."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from qcandle.tasks.generation.result import Completion
 from qcandle.text.images import with_paths
 from qcandle.text.messages import Message
 from qcandle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from qcandle.tasks.transcription.audio import Audio
+    from qcandle.tasks.transcription.result import Transcript
 
 
 class Model:
@@ -84,6 +88,23 @@ class Model:
     def rerank(self, query: str, documents: Iterable[str]) -> np.ndarray:
         """float32 [len(documents)]: a reranker's raw scores, in the order given. Higher is more relevant."""
         return np.fromiter(self._loaded.reranker.rerank(query, documents), np.float32)
+
+    def transcribe(
+        self,
+        audio: "Audio",
+        language: str | None = None,
+        translate: bool = False,
+        *,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+    ) -> "Transcript":
+        """Speech to text, with a Whisper model. The result has `text`, `language`, `duration` and timed `segments`.
+
+        `audio` is a file's path, bytes or binary stream, or 16 kHz mono samples. `language` is detected unless given.
+        `translate` writes English. `prompt` has names and terms to spell as it does.
+        """
+        with self._loaded.transcriber.start(audio, language, translate, prompt, temperature) as job:
+            return job.result()
 
     def close(self) -> None:
         """Frees the weights, the caches and the threads."""

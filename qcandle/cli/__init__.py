@@ -19,6 +19,7 @@ COMMANDS = {
     "chat": "chat with a model, or get one answer",
     "run": "continue raw text",
     "embed": "turn texts into vectors",
+    "transcribe": "turn speech into text or subtitles",
     "serve": "serve an OpenAI-compatible HTTP API",
     "pull": "download a model, and convert it if it needs that",
     "list": "list the models on this machine",

@@ -11,6 +11,7 @@ import numpy as np
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.converter import rerankers, sentence_transformers
+from qcandle.loaders import whisper_cpp
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.model_file import Metadata, ModelFile
 from qcandle.loaders.safetensors import read_safetensors
@@ -36,15 +37,29 @@ def from_checkpoint(folder: str | os.PathLike[str]) -> ModelFile:
 
 
 def from_bare_gguf(path: Path, file: ModelFile) -> ModelFile:
-    """candle's quantized files hold a checkpoint's tensors and no settings. Any other file is returned as it is.
-
-    Where several share a folder, the config of `model-NAME.gguf` is `config-NAME.json`.
-    """
-    own = path.with_name(f"config{path.stem.removeprefix('model')}.json")
-    config = own if os.path.exists(own) else path.with_name("config.json")
+    """candle's quantized files hold a checkpoint's tensors and no settings. Any other file is returned as it is."""
+    config = companion(path, "config")
     if "general.architecture" in file.metadata or not (found := _recognized(config, file.tensors)):
         return file
     return _from_tensors(path, file.tensors, *found)
+
+
+def from_whisper_cpp(path: Path, file: ModelFile) -> ModelFile:
+    from qcandle.text.whisper_vocab import from_ranks
+
+    values = {key.removeprefix(whisper_cpp.CONFIG): value for key, value in file.metadata.items()}
+    config = ConfigReader(str(path), values)
+    model = _from_tensors(path, file.tensors, ARCHITECTURES["whisper"], config)
+    pieces = [token.encode("latin-1") for token in file.metadata[whisper_cpp.TOKENS]]
+    model.metadata |= from_ranks(pieces, config.integer("vocab_size"), config.integer("max_source_positions") + 1)
+    return model
+
+
+def companion(path: Path, kind: str) -> Path:
+    """`KIND.json` beside a file of candle's. In a folder of several, `model-NAME[-q80].gguf` has `KIND-NAME.json`."""
+    name = path.stem.removeprefix("model")
+    own = (path.with_name(f"{kind}{each}.json") for each in (name, re.sub(r"-q\d\w*$", "", name)))
+    return next(filter(os.path.exists, own), path.with_name(f"{kind}.json"))
 
 
 def _recognized(path: Path, tensors: dict[str, Tensor]) -> tuple[type[Architecture], ConfigReader] | None:

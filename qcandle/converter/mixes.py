@@ -87,6 +87,7 @@ _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     ("output", "Q8_0|MXFP4_MOE", "Q8_0", None),
     ("output", ".*", "Q8_0", lambda at: at.falcon or at.ragged),
     ("output", ".*", "Q6_K", None),
+    ("enc.conv2", ".*", "Q8_0", lambda at: at.architecture == "whisper"),
     ("attn_q_[ab]|nextn.eh_proj", ".*", "Q8_0", lambda at: at.architecture == "glm5-next"),
     (".*_(ch)?exps", "MXFP4_MOE", "MXFP4", None),
     (".*", "MXFP4_MOE", "Q8_0", None),

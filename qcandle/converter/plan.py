@@ -25,6 +25,7 @@ _UNQUANTIZED = {
     r"|engram_gate\.|indexer\.[kq]_proj\.|conv2d_spatial\.|conv_dw|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook"
     r"|mm\.a\.code_embd|sam\.(pos_embd|neck\.|net_)|\.rel_pos|\.patch_(embd|merger)",
     "clip": r"^mm\.input_projection\.",  # llama.cpp transposes Gemma 3's, which it cannot do with blocks
+    "whisper": r"enc\.conv1\.",  # 240 columns are no whole blocks
     "limite": r"attn_(ve_)?gate\.|mudd_",
     "inkling2|inkling2_loop": r"_(conv|clip|res_query)\.|attn_rel_bias\.|\.loop_",
     "zaya1": r"ffn_router_|cca_conv_grp",

@@ -10,7 +10,7 @@ from qcandle import loaders
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError, SettingError
 from qcandle.base.report import log
-from qcandle.loaders import ggml, gguf, llama2c
+from qcandle.loaders import ggml, gguf, llama2c, whisper_cpp
 from qcandle.loaders.binary import Reader
 from qcandle.loaders.json_file import read_json
 from qcandle.loaders.locate import locate, model_name
@@ -82,11 +82,16 @@ def open_source(path: Path, tokenizer: str | os.PathLike[str] | None = None, **s
     else:
         file = loaders.open_file(path, **settings)
         if "general.architecture" not in file.metadata:
-            from qcandle.converter.checkpoint import from_bare_gguf
+            from qcandle.converter.checkpoint import companion, from_bare_gguf, from_whisper_cpp
 
-            file = from_bare_gguf(path, file)
-            if not tokenizer and (architecture := file.metadata.get("general.architecture")):
-                beside = path.with_name(_WORLD_VOCABULARY if architecture.startswith("rwkv") else "tokenizer.json")
+            bare = whisper_cpp.TOKENS not in file.metadata
+            file = from_bare_gguf(path, file) if bare else from_whisper_cpp(path, file)
+            if bare and not tokenizer and (architecture := file.metadata.get("general.architecture")):
+                beside = (
+                    path.with_name(_WORLD_VOCABULARY)
+                    if architecture.startswith("rwkv")
+                    else companion(path, "tokenizer")
+                )
                 tokenizer = beside if beside.exists() else None
     if tokenizer:
         replace_tokenizer(file, tokenizer)

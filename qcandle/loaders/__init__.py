@@ -19,7 +19,7 @@ _OTHER_FORMATS = {
 
 
 def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFile:
-    """A GGUF, GGML or llama2.c file, told apart by content.
+    """A GGUF, GGML, whisper.cpp or llama2.c file, told apart by content.
 
     `settings` are `context`, `norm_eps` and `rope_base`, for the older kinds that do not store them.
     """
@@ -31,8 +31,11 @@ def open_file(path: str | os.PathLike[str], **settings: float | None) -> ModelFi
         ollama.translate(model)
         return model
 
-    from qcandle.loaders import ggml, llama2c
+    from qcandle.loaders import ggml, llama2c, whisper_cpp
 
+    if whisper_cpp.recognizes(file):
+        ignore_settings(file.path, settings)
+        return whisper_cpp.read_whisper_cpp(file)
     if start[:4] in ggml.CONTAINERS:
         return ggml.read_ggml(file, settings)
     if llama2c.recognizes(file):

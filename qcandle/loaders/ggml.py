@@ -6,7 +6,9 @@
 | GGJT v3, and GGUF     | float16                       | i and i + 16                             |
 """
 
+import itertools
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -67,13 +69,16 @@ def _tensor(file: binary.Reader, name: str, format: Format, shape: list[int], ve
     return Tensor(format, stored.shape, read, stored.release, origin=stored.derived_origin("blocks updated"))
 
 
-def _tensors(file: binary.Reader, version: int, aligned: bool) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+def stored_tensors(
+    file: binary.Reader, version: int, aligned: bool, damaged: Callable[[str], QcandleError], most_axes: int = 2
+) -> Iterator[tuple[str, Tensor]]:
+    """The rest of the file. `version` is that of GGJT with the same block layouts."""
+    count = itertools.count()
     while file.left:
-        file.limited(len(tensors), binary.MAX_TENSORS, "the number of tensors")
+        file.limited(next(count), binary.MAX_TENSORS, "the number of tensors")
         rank, length, id = file.unpack("3I", "a tensor's header")
-        if rank not in (1, 2) or length > binary.MAX_NAME:
-            raise _not_llama(file, f"no tensor starts at byte {file.position - 12:,}")
+        if not 1 <= rank <= most_axes or length > binary.MAX_NAME:
+            raise damaged(f"no tensor starts at byte {file.position - 12:,}")
         *shape, stored_name = file.unpack(f"{rank}I{length}s", "a tensor's header")
         name, format = stored_name.decode(errors="replace"), tensor_format(id)
         if not format.size or id > (14 if version == 3 else 8):
@@ -82,7 +87,12 @@ def _tensors(file: binary.Reader, version: int, aligned: bool) -> dict[str, Tens
                 "Use another quantization, or a GGUF of this model."
             )
         file.position += -file.position % 32 * aligned
-        tensor = _tensor(file, name, format, shape[::-1], version)
+        yield name, _tensor(file, name, format, shape[::-1], version)
+
+
+def _tensors(file: binary.Reader, version: int, aligned: bool) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in stored_tensors(file, version, aligned, lambda cause: _not_llama(file, cause)):
         match = re.fullmatch(r"(?:layers\.(\d{1,9})\.)?(.*)\.weight", name)
         if match and match[2] in _NAMES:
             name = (f"blk.{match[1]}." if match[1] else "") + f"{_NAMES[match[2]]}.weight"

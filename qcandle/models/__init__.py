@@ -16,6 +16,7 @@ from qcandle.program.program import Program
 TASKS = ("chat", "complete", "embed", "rerank", "transcribe")
 
 RERANKS = "is a reranker, and only scores documents. Use `Model.rerank`, or /v1/rerank of `qcandle serve`."
+TRANSCRIBES = "is a speech model. Use `qcandle transcribe`, or /v1/audio/transcriptions of `qcandle serve`."
 _EMBEDS = "is an embedding model, and cannot predict text. Use `qcandle embed`, or /v1/embeddings of `qcandle serve`."
 
 _SHARED_KEYS = ("tokenizer.ggml.token_type_count",)  # settings that lack the architecture's prefix
@@ -80,6 +81,8 @@ def build(file: ModelFile, context: int | None = None, program: str = "decoder")
 
 def refuse_encoder_decoder(file: ModelFile, job: str, remedy: str) -> None:
     """For the jobs that run a model over plain text."""
+    if task(file) == "transcribe":
+        raise QcandleError(f"{file.name} {TRANSCRIBES}")
     if identify(file).encoder_decoder:
         raise QcandleError(
             f"{file.name} is an encoder-decoder model, and {job} needs one that continues text. {remedy}"

@@ -40,6 +40,7 @@ _CLASSES = {
     "gemma-embedding": "gemma.GemmaEmbedding",
     "t5": "t5.T5",
     "t5encoder": "t5.T5Encoder",
+    "whisper": "whisper.Whisper",
     "rwkv4": "rwkv4.Rwkv4",
     "rwkv5": "rwkv5.Rwkv5",
     "rwkv6": "rwkv6.Rwkv6",

@@ -22,6 +22,7 @@ def test_the_public_surface(tmp_path):
             "rerank",
             "stream",
             "tokenizer",
+            "transcribe",
         }
         assert model.chat(HELLO).text == "".join(model.stream(HELLO)) == "Hi there"
         assert qcandle.load_tokenizer(tmp_path / "model.gguf").encode("é") == model.tokenizer.encode("é") == [195, 169]

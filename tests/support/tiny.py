@@ -32,6 +32,9 @@ TOKENS = np.random.default_rng(0).integers(3, 256, 100).tolist()
 SOURCE = TOKENS[::-1] + TOKENS[:21]
 """What T5's encoder reads."""
 
+MEL = np.random.default_rng(0).uniform(-1, 1, (140, 32)).astype(np.float32)
+"""What Whisper's encoder reads: frames for more than a page of positions."""
+
 
 def _cycled(*values):
     return lambda layers: np.resize(np.int32(values), layers)
@@ -73,6 +76,7 @@ _OWN_SETTINGS = {
     "qwen3next": _DELTA_NET | _SHARED,
     "lfm2": _LFM2,
     "lfm2moe": _LFM2 | _ROUTED | {"expert_gating_func": 2, "leading_dense_block_count": lambda layers: layers // 2},
+    "whisper": {"audio.context_length": len(MEL) // 2, "audio.num_mel_bins": MEL.shape[1]},
     "rwkv5": {"wkv.head_size": 16},
     "rwkv6": {"wkv.head_size": 16, "time_mix_extra_dim": 8, "time_decay_extra_dim": 12},
     "rwkv7": {"wkv.head_size": 16}
@@ -84,13 +88,15 @@ _OWN_SETTINGS = {
 def logits(file, tokens=TOKENS, device="numpy", context=None):
     """Or, of a model that has no decoder, its hidden states."""
     family = models.identify(file)
-    programs = family.programs[: 1 + (family.start_token is not None)]
+    programs = family.programs[: 1 + family.encoder_decoder]
     engine, *encoder = engines = [create_engine(*models.build(file, context, name), device=device) for name in programs]
     try:
         if not encoder:
             return engine.logits(tokens)
         engine.encoder = encoder[0]
-        return engine.step([Feed(Sequence(), list(tokens), len(tokens), source=EncoderInput(SOURCE))])[0]
+        hears = family.name == "whisper"
+        source = EncoderInput([0] * (len(MEL) // 2), family.encoder_inputs(MEL)) if hears else EncoderInput(SOURCE)
+        return engine.step([Feed(Sequence(), list(tokens), len(tokens), source=source)])[0]
     finally:
         for each in engines:
             each.close()

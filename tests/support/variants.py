@@ -12,7 +12,7 @@ VARIANTS = {
     for path in sorted(Path(__file__).with_name("families").glob("*.py"))
     for name, variant in importlib.import_module(f"tests.support.families.{path.stem}").VARIANTS.items()
 }
-DECODERS = [name for name in VARIANTS if name not in ("bert", *encoders.VARIANTS, *t5.VARIANTS)]
+DECODERS = [name for name in VARIANTS if name not in ("bert", "whisper", *encoders.VARIANTS, *t5.VARIANTS)]
 
 
 @functools.cache
