@@ -272,6 +272,10 @@ class Code:
     def load_atomic(self, address: Value) -> Value:
         return self.emit(I64, f"load atomic i64, {self._pointer(address)} acquire, align 8")
 
+    def fence(self) -> None:
+        """No later load comes before an earlier one."""
+        self.lines.append("fence acquire")
+
     def add_atomic(self, address: Value, amount: Value) -> None:
         self.emit(I64, f"atomicrmw add {self._pointer(address)}, {amount} seq_cst")
 

@@ -1,6 +1,7 @@
 """A flat list of ops, with its named inputs and outputs and the state that it keeps."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from qcandle.program.ops import Activations, Attention, Embed, Experts, Lookup, Op
@@ -83,14 +84,19 @@ class Program:
             live = [value for value in (*live, *op.outs) if last_use.get(value, op) is not op]
             yield op, live
 
-    def plan_buffers(self) -> dict[Activations, int]:
-        """A buffer number for each value. Values share one only if they have one width and are never live together."""
+    def plan_buffers(self, overwrites: Callable[[Op], bool] = lambda op: False) -> dict[Activations, int]:
+        """A buffer number for each value. Values share one only if they have one width and are never live together.
+
+        An op that `overwrites` takes the buffer of an input that nothing else needs.
+        """
         early = [op.outs[0] for op in self.lookups]  # written before the first op runs
         plan = {value: number for number, value in enumerate([*self.inputs.values(), *early])}
         widths, busy = [value.width for value in plan], set(plan.values())
         for op, live in self.live_values():
+            spent = [plan[value] for value in op.inputs if value not in live and value not in early and overwrites(op)]
             for value in (value for value in op.outs if value not in plan):
-                free = (number for number, width in enumerate(widths) if width == value.width and number not in busy)
+                unused = (number for number in range(len(widths)) if number not in busy)
+                free = (number for number in itertools.chain(spent, unused) if widths[number] == value.width)
                 plan[value] = next(free, len(widths))
                 if plan[value] == len(widths):
                     widths.append(value.width)

@@ -1,4 +1,4 @@
-"""Blocks of state in main memory."""
+"""Blocks of state in main memory, and the arenas that they are cut from."""
 
 import numpy as np
 
@@ -7,13 +7,24 @@ from qcandle.kernels.backend import NO_BLOCK
 from qcandle.program.state import RECURRENT, Group, StateLayout
 
 _ARENA = 8 << 20
-"""Small blocks are cut from runs of this size, to sit in huge pages. A run is freed with the last of its blocks, so
-each group has its own."""
+
+
+class Arena:
+    """Cuts small arrays from long runs, so that they lie side by side in huge pages. A run is freed with its last."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if len(self._rest) < size:
+            self._rest = system.allocate(size * max(1, _ARENA // size))
+        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        return taken
 
 
 class Blocks:
     def __init__(self, layout: StateLayout) -> None:
-        self._sizes, self._arenas = layout.block_bytes, dict.fromkeys(layout.block_bytes, np.empty(0, np.uint8))
+        self._sizes, self._arenas = layout.block_bytes, {group: Arena() for group in layout.block_bytes}
         self._memory = {NO_BLOCK: system.allocate(self._sizes.get(RECURRENT, 0))}  # never written, so never resident
         self.addresses = {NO_BLOCK: self._memory[NO_BLOCK].ctypes.data}
 
@@ -21,14 +32,11 @@ class Blocks:
         return system.available_memory()
 
     def allocate(self, block: int, group: Group) -> None:
-        size, arena = self._sizes[group], self._arenas[group]
-        if len(arena) < size:
-            try:
-                arena = system.allocate(size * max(1, _ARENA // size))
-            except OSError as error:
-                raise MemoryError from error
-        self._memory[block], self._arenas[group] = arena[:size], arena[size:]
-        self.addresses[block] = arena.ctypes.data
+        try:
+            self._memory[block] = self._arenas[group].take(self._sizes[group])
+        except OSError as error:
+            raise MemoryError from error
+        self.addresses[block] = self._memory[block].ctypes.data
 
     def copy(self, source: int, target: int) -> None:
         self._memory[target][:] = self._memory[source]

@@ -26,7 +26,7 @@ def lower(op: ops.Op, plan: Plan) -> None:
 @lower.register
 def _embed(op: ops.Embed, plan: Plan) -> None:
     table = plan.matrices[op.table]
-    plan.step(
+    plan.row_step(
         "embed", rows.embed(plan.isa, table.format, op.table.columns), plan.per_row(op.outs[0]), table=table.data,
         panel_bytes=table.panel_bytes, rows=plan.indices[op.index], out=op.outs[0], scale=float(op.scale),
     )  # fmt: skip
@@ -47,7 +47,7 @@ def _norm_arguments(plan: Plan, norm: Normalization | None) -> dict[str, Any]:
 @lower.register
 def _norm(op: ops.Norm, plan: Plan) -> None:
     kernel = rows.normalize(plan.isa, op.x.width, len(op.norm.weight), op.norm.center)
-    plan.step("norm", kernel, plan.per_row(op.x), x=op.x, out=op.outs[0], **_norm_arguments(plan, op.norm))
+    plan.row_step("norm", kernel, plan.per_row(op.x), x=op.x, out=op.outs[0], **_norm_arguments(plan, op.norm))
 
 
 @lower.register
@@ -55,19 +55,19 @@ def _elementwise(op: ops.Elementwise, plan: Plan) -> None:
     out = op.outs[0]
     repeats = tuple(out.width // ops.width_of(operand) for operand in op.operands)
     kernel = elementwise.elementwise(plan.isa, op.expression, out.width, repeats)
-    plan.step("elementwise", kernel, plan.per_row(out), operands=plan.operands(op.operands), out=out)
+    plan.row_step("elementwise", kernel, plan.per_row(out), operands=plan.operands(op.operands), out=out)
 
 
 @lower.register
 def _slice(op: ops.Slice, plan: Plan) -> None:
     kernel = rows.slice_columns(plan.isa, op.x.width, op.count, op.period)
-    plan.step("slice", kernel, plan.per_row(op.x), x=plan.buffer(op.x)[:, op.start :], out=op.outs[0])
+    plan.row_step("slice", kernel, plan.per_row(op.x), x=plan.buffer(op.x)[:, op.start :], out=op.outs[0])
 
 
 @lower.register
 def _concatenate(op: ops.Concatenate, plan: Plan) -> None:
     kernel = rows.concatenate(plan.isa, (op.a.width // op.heads, op.b.width // op.heads), op.heads)
-    plan.step("slice", kernel, plan.per_row(op.a), a=op.a, b=op.b, out=op.outs[0])
+    plan.row_step("slice", kernel, plan.per_row(op.a), a=op.a, b=op.b, out=op.outs[0])
 
 
 @lower.register
@@ -83,6 +83,11 @@ def _encode(
 ) -> Encoded:  # fmt: skip
     """Encodes `copies` inputs per token, once for each encoding that the tensors want."""
     width, capacity = tensors[0].columns, plan.max_tokens * copies + product.TOKEN_PADDING + 1
+    step = (
+        plan.row_step
+        if order is None
+        else lambda label, kernel, count, waits, **a: plan.step(label, kernel, count, 1, waits, **a)
+    )
     if order is None:
         order = plan.memory("in order", 8 * capacity).view(np.int64)
         order[:] = np.arange(capacity)
@@ -90,8 +95,8 @@ def _encode(
     for encoding in dict.fromkeys(encoding_for(plan.matrices[tensor].format, plan.isa) for tensor in tensors):
         slab_bytes = capacity * encoding.record
         out = plan.memory(encoding, -(-width // SLAB) * slab_bytes)
-        plan.step(
-            "norm and quantize", rows.encode(plan.isa, encoding, width, norm and norm.center), count, 1, not encoded,
+        step(
+            "norm and quantize", rows.encode(plan.isa, encoding, width, norm and norm.center), count, not encoded,
             x=x, rows=order, out=out, slab_bytes=slab_bytes, **_norm_arguments(plan, norm),
         )  # fmt: skip
         encoded[encoding] = out, slab_bytes
@@ -115,7 +120,7 @@ def _project(
         factors += [product.strip_product(plan.isa, matrix.format, regime).address for regime in product.REGIMES]
     plan.step(
         f"matmul {matrix.format.name}", linear.linear(plan.isa, len(projection.layers), projection.epilogue), count,
-        matrix.strips, waits, factors=np.array(factors, np.int64), strips=matrix.strips, groups=groups, out=out,
+        matrix.strips, waits, factors=plan.integers(factors), strips=matrix.strips, groups=groups, out=out,
         stride=out.strides[0], operands=plan.operands(projection.operands),
     )  # fmt: skip
     if matrix.experts == 1:
@@ -153,7 +158,7 @@ def _head_linear(op: ops.HeadLinear, plan: Plan) -> None:
 def _route(op: ops.Route, plan: Plan) -> None:
     count = op.scores.width
     plan.reserve_scratch(experts.route_scratch_size(count))
-    plan.step(
+    plan.row_step(
         "route", experts.route(plan.isa, count, op.router, op.bias is not None, op.scales is not None),
         plan.per_row(op.scores), scores=op.scores, bias=plan.vectors(op.bias, count),
         scales=plan.vectors(op.scales, count), chosen=op.outs[0], weights=op.outs[1],
@@ -178,7 +183,7 @@ def _experts(op: ops.Experts, plan: Plan) -> None:
     encoded = _encode(plan, hidden, [op.down.weight], per_slot, copies=op.used)
     _project(plan, Projection((op.down,)), encoded, results, groups, per_group)
     kernel = experts.mix_experts(plan.isa, width, op.used)
-    plan.step("route", kernel, plan.per_row(op.x), x=results, rows=order, weights=op.weights, out=op.outs[0])
+    plan.row_step("route", kernel, plan.per_row(op.x), x=results, rows=order, weights=op.weights, out=op.outs[0])
 
 
 @lower.register
@@ -223,7 +228,7 @@ def _scan(plan: Plan, op: ops.Op, label: str, kernel: Any, tasks: int, **argumen
 def _convolution(op: ops.Convolution, plan: Plan) -> None:
     taps, channels = op.weight.shape
     weight = plan.vectors(op.weight, channels)
-    kernel, tasks = recurrent.convolution(plan.isa, channels, taps), -(-channels // recurrent.CHANNEL_RUN)
+    kernel, tasks = recurrent.convolution(plan.isa, channels, taps), -(-channels // recurrent.TASK_CHANNELS)
     _scan(plan, op, "convolution", kernel, tasks, x=op.x, weight=weight, weight_stride=weight.strides[0])
 
 
@@ -244,6 +249,6 @@ def _decaying_average(op: ops.DecayingAverage, plan: Plan) -> None:
     channels = op.k.width
     _scan(
         plan, op, "decaying average", recurrent.decaying_average(plan.isa, channels),
-        -(-channels // recurrent.CHANNEL_RUN), keys=op.k, values=op.v, decay=plan.vectors(op.decay, channels),
+        -(-channels // recurrent.TASK_CHANNELS), keys=op.k, values=op.v, decay=plan.vectors(op.decay, channels),
         bonus=plan.vectors(op.bonus, channels),
     )  # fmt: skip

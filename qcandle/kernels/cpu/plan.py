@@ -9,11 +9,13 @@ from qcandle.base import system
 from qcandle.jit.compiler import Compiled
 from qcandle.jit.isa import Isa
 from qcandle.kernels.cpu import linear
+from qcandle.kernels.cpu.blocks import Arena
 from qcandle.kernels.cpu.matrix import Matrix
-from qcandle.kernels.cpu.pool import Step
 from qcandle.kernels.cpu.rows import row_stride
+from qcandle.kernels.cpu.schedule import Step
 from qcandle.kernels.cpu.tables import Table, Tables, integers
-from qcandle.program.ops import Activations, Operand, Rope
+from qcandle.kernels.layout import STRIP
+from qcandle.program.ops import Activations, Elementwise, Norm, Op, Operand, Rope
 from qcandle.program.program import Program
 from qcandle.program.state import StateLayout
 from qcandle.quant.tensor import Tensor
@@ -22,12 +24,18 @@ Count = Callable[[int, int, int], int]
 """A step's number of tasks, from the batch's numbers of tokens, outputs and main outputs."""
 
 
+def _overwrites(op: Op) -> bool:
+    """Whether its kernel may write over an input. A norm writes whole vectors, past the end of a ragged head."""
+    return isinstance(op, Elementwise) or (isinstance(op, Norm) and len(op.norm.weight) % STRIP == 0)
+
+
 class Plan:
     def __init__(
         self, program: Program, matrices: dict[Tensor, Matrix], layout: StateLayout, isa: Isa, max_tokens: int
     ) -> None:
         self.matrices, self.layout, self.isa, self.max_tokens = matrices, layout, isa, max_tokens
-        self._numbers, self._held = program.plan_buffers(), list[Any]()
+        self._numbers, self._held = program.plan_buffers(_overwrites), list[Any]()
+        self._constants, self._row_step = Arena(), -1
         self._shared: dict[Hashable, np.ndarray] = {}
         self.steps: list[Step] = []
         self.scratch = linear.scratch_size(max_tokens)  # bytes for each thread
@@ -60,10 +68,17 @@ class Plan:
         if values is None:
             return self.memory("zeros", row_stride(length)).view(np.float32)[None]
         count = values.size // length
-        padded = system.allocate(count * row_stride(length)).view(np.float32).reshape(count, -1)
+        padded = self._constants.take(count * row_stride(length)).view(np.float32).reshape(count, -1)
         padded[:, :length] = values.reshape(-1, length)
         self._held.append(padded)
         return padded
+
+    def integers(self, values: Any) -> np.ndarray:
+        """An int64 table that never changes. These and the vectors lie in the order of their steps."""
+        values = np.asarray(values, np.int64)
+        table = self._constants.take(values.nbytes).view(np.int64).reshape(values.shape)
+        table[:] = values
+        return table
 
     def operands(self, operands: tuple[Operand, ...]) -> np.ndarray:
         """int64 [operand](address, bytes from one row to the next). A vector that all rows share has a stride of 0."""
@@ -73,7 +88,7 @@ class Plan:
             else (self.vectors(each, each.size).ctypes.data, 0)
             for each in operands
         ]
-        return np.array(table, np.int64)
+        return self.integers(table)
 
     def count(self, key: Hashable, count: Count | Tables) -> int:
         """The number by which steps refer to a count. The first that is given for a key is kept."""
@@ -100,4 +115,11 @@ class Plan:
     ) -> None:
         arguments = {name: self.buffer(a) if isinstance(a, Activations) else a for name, a in arguments.items()}
         self._held.append(arguments)
-        self.steps.append(Step(label, kernel, kernel.table(**arguments), count, factor, waits))
+        self.steps.append(Step(label, kernel, self.integers(kernel.table(**arguments)), count, factor, waits))
+
+    def row_step(self, label: str, kernel: Compiled, count: int, waits: bool = True, /, **arguments: Any) -> None:
+        """Task `i` reads and writes only row `i`, so one thread takes a row through a run of such steps."""
+        last = self.steps[-1] if self.steps and self._row_step == len(self.steps) - 1 else None
+        self._row_step = len(self.steps)
+        self.step(label, kernel, count, 1, waits, **arguments)
+        self.steps[-1].follows = last is not None and last.count == count and (waits or last.follows)

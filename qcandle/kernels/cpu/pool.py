@@ -1,7 +1,7 @@
 """Long-lived threads that run a list of native steps with no Python between them.
 
-All the tasks of a run are numbered in one series. A phase is the steps between two barriers. Each thread has a share
-of a phase's tasks, which it takes in order, so it reads weights as one stream; then it steals from the others' shares.
+A phase is the steps between two barriers. Each thread has a share of a phase's tasks, which it takes in order, so it
+reads weights as one stream. Then it steals from the others' shares.
 
 Barriers count finished tasks, not arrived threads: a thread that the system has put aside holds nobody up unless it is
 in the middle of a task, and the caller alone can finish a run. A thread that waits at one prefetches the start of its
@@ -12,78 +12,66 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from qcandle.base import system
 from qcandle.base.report import log
-from qcandle.jit.compiler import Compiled, Kernel
+from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value
+from qcandle.kernels.cpu.schedule import Cursor, Entry, Schedule, Step
 
 _LINE = 128  # bytes between counters that different threads write; some processors fetch cache lines in pairs
 _DONE, _TOTAL, _BASE, _THREADS = 0, _LINE, _LINE + 8, _LINE + 16  # byte offsets; task numbers grow across runs too
 _LATEST = _LINE + 24  # holds the address of `Pool._latest`
 _CLAIMS = 2 * _LINE  # for each thread's share, the next task that nobody has claimed
 _SPINS, _IDLE_YIELDS = 256, 8000  # an idle worker goes to sleep after a few milliseconds
-_FETCHED = 256 << 10  # bytes that a waiting thread prefetches at most; they must stay in its L2 cache
+_AT_BARRIER = 256 << 10  # bytes that a waiting thread prefetches at most; they must stay in its L2 cache
+_BETWEEN_RUNS = 8 << 20  # and all the workers together, into L3, while Python chooses the next token
 _BURST = 256  # bytes of each stream between two looks at the barrier
+_CONSTANTS = 16 << 10  # bytes by which a thread's prefetches lead the steps' arguments and vectors
 
 
-class Entry(NamedTuple):
-    """A row of the schedule. Task numbers count from the start of the run."""
+class _Prefetcher:
+    """Walks through a thread's shares of the coming phases' streams, a few cache lines at a time."""
 
-    start: Value
-    stop: Value
-    phase_start: Value
-    phase_stop: Value
-    upcoming: Value  # the first row of a later phase that has streams and tasks
-    function: Value
-    arguments: Value
-    streams: Value
-    stream_count: Value
+    def __init__(self, k: Machine, table: Value, thread: Value) -> None:
+        self._k, self._thread, self._cursor = k, thread, Cursor(k, table)
+        self._row, self._offset, self.budget, self._constants = (k.variable(0) for _ in range(4))
 
+    def restart(self, row: Value, budget: Value | int) -> None:
+        self._offset.value = row.equals(self._row.value).where(self._offset.value, 0)
+        self._row.value, self.budget.value = row, budget
 
-@dataclass
-class Step:
-    """`kernel(first task, last task, scratch, arguments)`, for `factor * counts[count]` tasks."""
+    def advance(self, threads: Value) -> None:
+        k, cursor, offset = self._k, self._cursor, self._offset.value
+        cursor.row.value = self._row.value
+        phase = cursor.entry()
+        first, last = phase.share(self._thread, threads)
+        entry, more = cursor.seek(first), k.variable(0)
+        with k.loop(0, entry.stream_count) as stream:
+            address, size = k.load_row(entry.streams, stream, 2)
+            more.value = (offset + _BURST < (last - first) * size).where(1, 0)
+            for line in range(0, _BURST, 64):
+                k.prefetch(address + (first - entry.start) * size + offset + line, 2)
+        self._offset.value = (offset + _BURST) * more.value
+        self._row.value = (more.value > 0).where(self._row.value, phase.upcoming)
+        self.budget.value = (phase.stream_count > 0).where(self.budget.value - _BURST * phase.stream_count, 0)
 
-    label: str
-    kernel: Compiled
-    arguments: np.ndarray
-    count: int
-    factor: int = 1
-    waits: bool = True  # False if it needs nothing from the steps since the last that waits
-    streams: list[tuple[int, int]] = field(default_factory=list)  # what the tasks read in order: (address, bytes each)
-
-
-class _Cursor:
-    """Finds the rows of the schedule that hold tasks, which mostly come in order."""
-
-    def __init__(self, k: Machine, schedule: Value) -> None:
-        self._k, self._schedule, self.row = k, schedule, k.variable(0)
-
-    def entry(self) -> Entry:
-        row = self._schedule + self.row.value * (8 * len(Entry._fields))
-        return Entry(*(self._k.load_atomic(row + 8 * column) for column in range(len(Entry._fields))))
-
-    def seek(self, task: Value) -> Entry:
-        with self._k.repeat(lambda: (task < self.entry().start) & (self.row.value > 0)):
-            self.row.value -= 1
-        with self._k.repeat(lambda: task >= self.entry().stop):
-            self.row.value += 1
-        return self.entry()
-
-
-def _share(phase: Entry, thread: Value, threads: Value) -> list[Value]:
-    return [phase.phase_start + (phase.phase_stop - phase.phase_start) * (thread + end) // threads for end in (0, 1)]
+    def fetch_constants(self, start: Value) -> None:
+        """They lie in the order of the steps, and the weights have pushed them out of every cache."""
+        known = self._constants.value
+        with self._k.loop(
+            ((known > start) & (known <= start + _CONSTANTS)).where(known, start), start + _CONSTANTS, 64
+        ) as line:
+            self._k.prefetch(line, 2)
+        self._constants.value = start + _CONSTANTS
 
 
 @Kernel
 def work(
-    k: Machine, leader: bool, /, state: Value, schedule: Value, thread: Value, scratch: Value, give_way: Value,
+    k: Machine, leader: bool, /, state: Value, table: Value, thread: Value, scratch: Value, give_way: Value,
     tasks: Value, wanted_threads: Value,
 ) -> None:  # fmt: skip
     """The leader starts a run of `tasks` and returns at its end. A worker returns when it has been idle for a while."""
@@ -91,58 +79,54 @@ def work(
         k.store(state + _BASE, k.load(state + _TOTAL))
         k.store(state + _THREADS, wanted_threads)
         k.add_atomic(state + _TOTAL, tasks)
-    cursor, ahead = _Cursor(k, schedule), _Cursor(k, schedule)
-    going, waited, phase_end, visited, fetch_end, fetched = (k.variable(value) for value in (1, 0, 0, 0, 0, 0))
+    cursor, prefetcher = Cursor(k, table), _Prefetcher(k, table, thread)
+    going, waited, phase_end, visited = (k.variable(value) for value in (1, 0, 0, 0))
 
-    def take(first: Value, last: Value, claim: Value) -> None:
+    def call(entry: Entry, first: Value, last: Value) -> None:
+        stride = (entry.followers > 0).where(1, last - first)
+        with k.loop(0, (last - first) // stride) as index, k.loop(0, entry.followers + 1) as ahead:
+            step, start = cursor.entry(ahead), first + index * stride
+            k.call_address(step.function, start, start + stride, scratch, step.arguments)
+
+    def take(share: tuple[Value, Value], claim: Value) -> None:
         """Runs a share's tasks, half of the rest at a time, until all are claimed."""
+        first, last = share
         finished, more = k.variable(0), k.variable((first < last).where(1, 0))
         with k.repeat(lambda: more.value > 0):
             ticket = k.load_atomic(claim)
-            task = (ticket - base).max(first)
-            more.value = 0
+            task, more.value = (ticket - base).max(first), 0
             with k.when(task < last):
                 entry = cursor.seek(task)
                 count = ((last - task) // 2).max(1).min(entry.stop - task)
-                with k.when(k.load_atomic(state + _DONE) < total):  # or the schedule just read may be the next run's
+                k.fence()
+                with k.when(k.load_atomic(state + _DONE) < total):  # or the table just read may be the next run's
                     with k.when(k.swap_if(claim, ticket, base + task + count)):
-                        own = task - entry.start
-                        k.call_address(entry.function, own, own + count, scratch, entry.arguments)
+                        call(entry, task - entry.start, task - entry.start + count)
                         finished.value += count
                     more.value = 1
         with k.when(finished.value > 0):
             k.add_atomic(state + _DONE, finished.value)
 
-    def prefetch(upcoming: Value) -> None:
-        ahead.row.value = upcoming
-        phase = ahead.entry()
-        first, last = _share(phase, thread, threads)
-        fetched.value = fetch_end.value.equals(base + phase.phase_stop).where(fetched.value, 0)
-        fetch_end.value = base + phase.phase_stop
-        with k.when((phase.stream_count > 0) & (first < last)):
-            entry = ahead.seek(first)
-            with k.when(fetched.value * entry.stream_count < _FETCHED), k.loop(0, entry.stream_count) as stream:
-                address, size = k.load_row(entry.streams, stream, 2)
-                with k.when(fetched.value < (last - first) * size):
-                    for line in range(0, _BURST, 64):
-                        k.prefetch(address + (first - entry.start) * size + fetched.value + line, 2)
-                    waited.value = 0
-            fetched.value += _BURST
-
     with k.repeat(lambda: going.value > 0):
         total, base, threads, done = (k.load_atomic(state + offset) for offset in (_TOTAL, _BASE, _THREADS, _DONE))
-        waited.value += 1
-        with k.when((done < total) & (thread < threads)):
-            with k.when(done >= phase_end.value):
-                cursor.row.value = (base >= phase_end.value).where(0, cursor.row.value)
-                visited.value, waited.value = 0, 0
+        running, waited.value = (done < total) & (thread < threads), waited.value + 1
+        with k.when(running):
+            opens = done >= phase_end.value
+            cursor.row.value = (opens & (base >= phase_end.value)).where(0, cursor.row.value)
             phase = cursor.seek(done - base)
-            phase_end.value = (base + phase.phase_stop).min(total)
-            with k.when(visited.value >= threads):
-                prefetch(phase.upcoming)
+            with k.when(opens):
+                phase_end.value, visited.value = (base + phase.phase_stop).min(total), 0
+                prefetcher.fetch_constants(phase.arguments)
+                with k.loop(cursor.address(8), cursor.address(16), 64) as line:
+                    k.prefetch(line)
+                with k.when(phase_end.value < total):
+                    prefetcher.restart(phase.upcoming, _AT_BARRIER)
+                with k.when(phase_end.value >= total):
+                    between = k.typed(total.type, 0 if leader else _BETWEEN_RUNS) // (threads - 1).max(1)
+                    prefetcher.restart(cursor.entry(-cursor.row.value).upcoming, between)
             with k.when(visited.value < threads):
                 owner = (thread + visited.value) % threads
-                take(*_share(phase, owner, threads), state + _CLAIMS + owner * _LINE)  # type: ignore[call-arg]
+                take(phase.share(owner, threads), state + _CLAIMS + owner * _LINE)
                 visited.value, waited.value = visited.value + 1, 0
         with k.when((done >= total) | (thread >= threads)):
             if leader:
@@ -150,6 +134,9 @@ def work(
             else:
                 wanted = k.load_atomic(k.load(state + _LATEST)).equals(state) & (thread < threads)
                 going.value = (wanted & (waited.value <= _SPINS + _IDLE_YIELDS)).where(1, 0)
+        with k.when((waited.value > 0) & (prefetcher.budget.value > 0)):
+            prefetcher.advance(threads)
+            waited.value = 0
         with k.when(waited.value > 0):
             k.pause()
         with k.when(waited.value > _SPINS):
@@ -162,21 +149,7 @@ class Pool:
 
     def __init__(self, isa: Isa, threads: int, steps: Sequence[Step], scratch: int) -> None:
         self._threads, self._lead, self._follow = threads, work(isa, True), work(isa, False)
-        self._counts, self._factors = np.array([(step.count, step.factor) for step in steps]).T
-        firsts = [index for index, step in enumerate(steps) if step.waits or not index]
-        self._firsts, self._ends = (
-            np.repeat(each, np.diff([*firsts, len(steps)])) for each in (firsts, [*firsts[1:], len(steps)])
-        )
-        self._streams = np.array([stream for step in steps for stream in step.streams], np.int64)
-        lengths = np.array([len(step.streams) for step in steps])
-        self._schedule = np.zeros((len(steps) + 1, len(Entry._fields)), np.int64)
-        self._schedule[-1, 1] = np.iinfo(np.int64).max  # the last row stops any search
-        self._schedule[:-1, 5:7] = [(step.kernel.address, step.arguments.ctypes.data) for step in steps]
-        self._schedule[:-1, 7], self._schedule[:-1, 8] = (
-            self._streams.ctypes.data + 16 * (lengths.cumsum() - lengths),
-            lengths,
-        )
-        self._scheduled: tuple | None = None
+        self.schedule = Schedule(steps)
         self._scratch = [system.allocate(scratch) for _ in range(threads)]
         self._give_way, self._process, self._closed = system.yield_function(), 0, False
 
@@ -184,27 +157,12 @@ class Pool:
         """Runs every step, or the one numbered `only`, and returns the seconds spent in native code."""
         if self._process != os.getpid():  # the first run, here or in a forked child
             self._start()
-        if self._scheduled != (key := (*counts, only)):
-            self._scheduled = None
-            self._tasks = self._plan(self.tasks(counts), only)
-            self._scheduled = key
+        tasks = self.schedule.plan(counts, only)
         self._latest[0] = self._arguments[0][0]
         self._wake(threads)
         start = time.perf_counter()
-        self._lead.call_with_addresses(*self._arguments[0], self._tasks, threads)
+        self._lead.call_with_addresses(*self._arguments[0], tasks, threads)
         return time.perf_counter() - start
-
-    def tasks(self, counts: Sequence[int]) -> np.ndarray:
-        """The number that each step has."""
-        return np.array(counts)[self._counts] * self._factors
-
-    def _plan(self, tasks: np.ndarray, only: int | None) -> int:
-        rows, schedule = np.arange(len(tasks)), self._schedule[:-1]
-        tasks = tasks if only is None else tasks * (rows == only)
-        edges, streaming = np.append(0, tasks.cumsum()), np.append(rows[tasks * schedule[:, 8] > 0], len(tasks))
-        upcoming = streaming[np.searchsorted(streaming, self._ends)]
-        schedule.T[:5] = edges[:-1], edges[1:], edges[self._firsts], edges[self._ends], upcoming
-        return int(edges[-1])
 
     def close(self) -> None:
         self._closed = True
@@ -214,7 +172,7 @@ class Pool:
     def _start(self) -> None:
         self._state = system.allocate(_CLAIMS + _LINE * self._threads)
         self._state.view(np.int64)[[_THREADS // 8, _LATEST // 8]] = self._threads, self._latest.ctypes.data
-        shared = (self._state.ctypes.data, self._schedule.ctypes.data)
+        shared = (self._state.ctypes.data, self.schedule.table.ctypes.data)
         self._arguments = [
             (*shared, index, each.ctypes.data, self._give_way) for index, each in enumerate(self._scratch)
         ]

@@ -13,6 +13,7 @@ is 16 kB for keys of 128, and stays in the L1 cache: a prompt is bound by arithm
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -24,7 +25,9 @@ from qcandle.jit.vector import F32, Value
 from qcandle.kernels.cpu.rows import row_stride
 from qcandle.program.state import STRIPE, whole_stripes
 
-CHANNEL_RUN = 512  # channels per task
+TASK_CHANNELS = 64
+_JOINED = 8  # tasks that go through the tokens together, at most; their state and weights stay in the L1 cache
+_AHEAD = 2  # tokens by which prefetches lead, since the processor sees no stream in short parts of long rows
 
 
 class Heads(NamedTuple):
@@ -57,12 +60,16 @@ def _channels(
 
     Yields a vector's offset among the channels and among the rows, and its addresses in the old and new state.
     """
-    runs = -(-channels // CHANNEL_RUN)
-    with k.loop(first, last) as task, k.loop(*k.load_row(spans, task // runs, 2)) as token:  # type: ignore[arg-type]
-        start, row = task % runs * (4 * CHANNEL_RUN), token * row_stride(channels)
-        source, target = (block + layer for block in k.load_row(states, token, 2))
-        with k.loop(start, (start + 4 * CHANNEL_RUN).min(4 * channels), 4 * k.lanes) as offset:
-            yield offset, row + offset, source + offset, target + offset
+    runs, task = -(-channels // TASK_CHANNELS), k.variable(first)
+    with k.repeat(lambda: task.value < last):
+        span, run = task.value // runs, task.value % runs
+        count = (last - task.value).min(runs - run).min(_JOINED)
+        start, stop = run * (4 * TASK_CHANNELS), ((run + count) * (4 * TASK_CHANNELS)).min(4 * channels)
+        with k.loop(*k.load_row(spans, span, 2)) as token:  # type: ignore[arg-type]
+            source, target = (block + layer for block in k.load_row(states, token, 2))
+            with k.loop(start, stop, 4 * k.lanes) as offset:
+                yield offset, token * row_stride(channels) + offset, source + offset, target + offset
+        task.value += count
 
 
 @Kernel
@@ -80,6 +87,8 @@ def convolution(
         for tap, values in enumerate(inputs[1:]):
             k.store(target + tap * state_stride, values)
         k.store(out + place, total)
+        for rows in (x, out):
+            k.prefetch(rows + place + _AHEAD * row_stride(channels))
 
 
 @Kernel
@@ -100,6 +109,8 @@ def decaying_average(
 
         now = joined(unit, key + k.load(bonus + offset, k.floats))
         k.store(out + place, now[0] / now[1])
+        for rows in (keys, values, out):
+            k.prefetch(rows + place + _AHEAD * row_stride(channels))
         for part, kept in enumerate(joined(unit - k.load(decay + offset, k.floats), key)):
             k.store(target + part * state_stride, kept)
 
@@ -144,6 +155,11 @@ def linear_attention(
         def old_row(index: Value) -> Value:
             return k.load(source + index * (4 * STRIPE), stripe)
 
+        for rows in (q, keys, *((a, b) if rule.removal else ())):
+            for line in range(0, 4 * size, 64):
+                k.prefetch(rows + key_offset + (_AHEAD * row_stride(heads.key_heads * size) + line))
+        for rows, line in itertools.product((values, out), range(0, 4 * STRIPE, 64)):
+            k.prefetch(rows + value_offset + (_AHEAD * row_stride(heads.count * heads.value_size) + line))
         if rule.delta:
             value = k.fma(_weighted_sum(k, size, key, old_row), -kept, value) * k.load(beta + gate_offset, F32)
         if rule.removal:
@@ -154,8 +170,12 @@ def linear_attention(
                     bonuses + gate_offset, _triple_product(k, size, q + key_offset, bonus + key_head * (4 * size), key)
                 )
 
+        ahead = (token + 1).equals(k.load_row(spans, task // stripes, 2)[1]).where(4 * STRIPE * size, 0)
+
         def update_row(index: Value) -> Value:
             old = old_row(index)
+            for line in range(0, 4 * STRIPE, 64):  # the next task's stripe
+                k.prefetch(source + ahead + index * (4 * STRIPE) + line, 2)
             row = old * (k.load(decays + index * 4, F32) if rule.decays_by_key else kept)
             if rule.removal:
                 row = k.fma(removed, k.load(b + key_offset + index * 4, F32), row)
