@@ -12,8 +12,12 @@ import numpy as np
 from qcandle.base.errors import ContextError, QcandleError
 from qcandle.program.ops import Attention, LinearAttention, Op
 from qcandle.program.program import share_read
+from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
+
+ENCODED = 64
+"""An encoder-decoder model decodes after an input of this many tokens. Its prefill is that of the encoder."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,14 @@ class Cost(NamedTuple):
 
 class Benchmark:
     def __init__(self, engine: Engine, workload: Workload) -> None:
+        engine = engine.encoder if engine.encoder and workload.test == "prefill" else engine
         if workload.depth + workload.tokens > engine.context:
             raise ContextError(workload.depth + workload.tokens, engine.context)
         self._engine, self._work = engine, workload
         self._random = np.random.default_rng(0)
         self._sequences = [Sequence() for _ in range(workload.sequences)]
+        for sequence in self._sequences if engine.encoder else ():
+            (sequence.fixed,) = engine.encode([EncoderInput(self._tokens(min(ENCODED, engine.context)))])
         self._fill()
         self._timed(workload.tokens if workload.test == "prefill" else 1)
 

@@ -57,11 +57,11 @@ VARIANTS = {
             "scaled output": setting("scale_decoder_outputs", False),
         },
     ),
-    "flan-t5": _variant("t5", {"own output": without("^output")}, num_decoder_layers=3, **_FLAN),
+    "flan-t5": _variant("t5", {"own output": without("^output")}, num_decoder_layers=1, **_FLAN),
     "t5 beyond float16": _variant(
         "t5", {"headroom": _no_headroom}, gains={"q": 1e-6, "k": 2e5, "v": 2e5, "wi": 1e5, "shared": 1e5}
     ),
-    "mt5": _variant("mt5", {}, kind="MT5ForConditionalGeneration", num_decoder_layers=1),
+    "mt5": _variant("mt5", {}, kind="MT5ForConditionalGeneration", num_decoder_layers=3),
     "umt5": _variant(
         "umt5",
         {"a bias for each layer": without(r"blk\.1\.attn_rel_b"), "reach": setting("attention.relative_max_distance")},
