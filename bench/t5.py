@@ -4,7 +4,7 @@ python bench/t5.py google/flan-t5-small TEXT.txt
 python bench/t5.py google-t5/t5-small TEXT.txt -q F32 --accuracy
 
 Each engine runs in a process of its own, and is timed from strings to a fixed number of greedy tokens, after a first
-call. No prompt is used twice. llama.cpp runs with flash attention and without, and its best is shown.
+call. No prompt is used twice.
 """
 
 import argparse
@@ -38,10 +38,10 @@ def ours(job: dict, together: int):
     return lambda prompts, count: model.generate_batch(prompts, max_tokens=count, temperature=0, logit_bias={END: -100})
 
 
-def peer(job: dict, together: int, flash: bool):
+def peer(job: dict, together: int):
     import llama_cpp
 
-    model = Peer(llama_cpp, job["gguf"], job["threads"], together, flash=flash)
+    model = Peer(llama_cpp, job["gguf"], job["threads"], together)
 
     def run(prompts: list[str], count: int) -> None:
         model.encode([model.tokenize(prompt.encode()) for prompt in prompts])
@@ -54,7 +54,7 @@ def peer(job: dict, together: int, flash: bool):
     return run
 
 
-ENGINES = {"qcandle": ours, "plain": lambda *job: peer(*job, False), "flash": lambda *job: peer(*job, True)}
+ENGINES = {"qcandle": ours, "llama.cpp": peer}
 
 
 def work(path: Path, engine: str) -> None:
@@ -76,8 +76,8 @@ def speed(job: dict, rounds: int) -> None:
     results = [{engine: json.loads(child.run(*command, engine).output) for engine in ENGINES} for _ in range(rounds)]
     print("| Workload | qcandle, ms | llama.cpp, ms | Ratio |\n|---|---|---|---|")
     for name in WORKLOADS:
-        own, *peers = (1000 * median(each[engine][name] for each in results) for engine in ENGINES)
-        print(f"| {name} | {own:.1f} | {min(peers):.1f} | {min(peers) / own:.2f} |")
+        own, other = (1000 * median(each[engine][name] for each in results) for engine in ENGINES)
+        print(f"| {name} | {own:.1f} | {other:.1f} | {other / own:.2f} |")
 
 
 def accuracy(job: dict, folder: Path) -> None:

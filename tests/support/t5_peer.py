@@ -4,11 +4,11 @@ import numpy as np
 
 
 class Peer:
-    def __init__(self, llama_cpp, path, threads=1, sequences=1, context=512, flash=False):
+    def __init__(self, llama_cpp, path, threads=1, sequences=1, context=512):
         self._api, self._model = llama_cpp, llama_cpp.Llama(str(path), verbose=False)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = context * sequences
-        params.n_seq_max, params.kv_unified, params.flash_attn_type = sequences, True, int(flash)
+        params.n_seq_max, params.kv_unified, params.flash_attn_type = sequences, True, 0  # it aborts with flash attention
         params.n_threads = params.n_threads_batch = threads
         self._context = llama_cpp.llama_init_from_model(self._model.model, params)
         self._batch, self.tokenize = llama_cpp.llama_batch_init(params.n_batch, 0, 1), self._model.tokenize
