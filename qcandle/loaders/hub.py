@@ -22,6 +22,7 @@ _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "spiece.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

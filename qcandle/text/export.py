@@ -26,7 +26,7 @@ from qcandle.text.vocabulary import Algorithm, TokenType
 from qcandle.text.wordpiece import gguf_spelling
 
 # The first one present is read.
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "rwkv_vocab_v20230424.txt", "vocab.txt")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "rwkv_vocab_v20230424.txt", "vocab.txt", "spiece.model")
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # GGUF's names to transformers'
 # llama.cpp reads Gemma 4's reasoning and tool calls from the text, so it needs these to be ordinary text.
 _GEMMA_4_TEXT = {
@@ -124,7 +124,7 @@ def _read(file: Path, config: dict) -> Source:
             raise QcandleError(f"{file} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")
         if data.startswith(b"IQ== 0"):
             raise QcandleError(f"{file} is a tiktoken file, which lacks the control tokens. Use the tokenizer.json.")
-        return read_model(data, file)
+        return read_model(data, file, config)
 
 
 def _configured_tokens(folder: Path, config: dict) -> dict[int, dict]:
@@ -196,7 +196,8 @@ def _role_keys(source: Source, tokens: list[Token], file: Path, config: dict) ->
         found[role] = [id for id in dict.fromkeys(candidates) if id is not None and 0 <= id < len(tokens)]
 
     keys: Metadata = {f"{GGML}{role}_token_id": np.uint32(ids[0]) for role, ids in found.items() if ids}
-    configured = {"bos": config.get("add_bos_token", file.suffix not in (".json", ".txt"))}
+    usual = file.suffix not in (".json", ".txt") and not source.adds.get("eos")  # Llama's convention, or else T5's
+    configured = {"bos": config.get("add_bos_token", usual)}
     if file.suffix != ".json" or file.name == "vocab.json":  # beside a tokenizer.json it is left over from training
         configured["eos"] = config.get("add_eos_token")
     for role in ("bos", "eos"):

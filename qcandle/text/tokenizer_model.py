@@ -1,4 +1,4 @@
-"""Reads SentencePiece's tokenizer.model."""
+"""Reads SentencePiece's tokenizer.model, and T5's spiece.model."""
 
 from pathlib import Path
 from typing import Any
@@ -27,17 +27,19 @@ def _parse(data: bytes) -> Any:
     return model
 
 
-def read_model(data: bytes, path: Path) -> Source:
+def read_model(data: bytes, path: Path, config: dict) -> Source:
+    """Only T5's is taken as Unigram, since other families number their tokens unlike the file."""
     model = _parse(data)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    if trainer.model_type != trainer.BPE:
+    t5 = trainer.model_type == trainer.UNIGRAM and path.name == "spiece.model"
+    if trainer.model_type != trainer.BPE and not t5:
         algorithm = trainer.ModelType.Name(trainer.model_type).title()
         raise QcandleError(f"{path} is a SentencePiece {algorithm} model. {SUPPORTED}")
     if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
         raise QcandleError(f"{path} is a SentencePiece BPE model with unusual spaces. {SUPPORTED}")
     tokens = {id: Token(piece.piece, TokenType(piece.type), piece.score) for id, piece in enumerate(model.pieces)}
     metadata: dict[str, Any] = {
-        GGML + "model": "llama",
+        GGML + "model": "t5" if t5 else "llama",
         GGML + "pre": "default",
         GGML + "add_space_prefix": normalizer.add_dummy_prefix,
         OURS + "space_prefix": (SpacePrefix.CONTROL if normalizer.add_dummy_prefix else SpacePrefix.NEVER).value,
@@ -47,7 +49,12 @@ def read_model(data: bytes, path: Path) -> Source:
         rules[GGML + "precompiled_charsmap"] = np.frombuffer(normalizer.precompiled_charsmap, np.uint8)
     if normalizer.remove_extra_whitespaces:
         rules[GGML + "remove_extra_whitespaces"] = True
-    if rules:
+    if rules and not t5:
         log.warning("%s normalizes text. qcandle does so too, but other tools may split text differently.", path)
     roles = {"unknown": trainer.unk_id, "bos": trainer.bos_id, "eos": trainer.eos_id, "padding": trainer.pad_id}
-    return Source(tokens, metadata | rules, {role: id for role, id in roles.items() if id in tokens})
+    source = Source(tokens, metadata | rules, {role: id for role, id in roles.items() if id in tokens})
+    source.adds["eos"] = t5
+    if t5 and "<extra_id_" not in model.pieces[-1].piece:  # its sentinel tokens follow the pieces, and count down
+        for number in reversed(range(min(config.get("extra_ids", 100), len(tokens)))):
+            tokens[len(tokens)] = Token(f"<extra_id_{number}>", TokenType.CONTROL)
+    return source

@@ -157,6 +157,14 @@ def test_candles_file_finds_its_tokenizer(tmp_path):
     assert result.text.startswith("Das Haus ist") and result.finish_reason == "stop"
 
 
+def test_a_checkpoint_may_have_only_the_sentencepiece_model(tmp_path, model):
+    for name in ("config.json", "spiece.model", "tokenizer_config.json"):
+        shutil.copy(locate(FLAN)[0] / name, tmp_path)
+    tokenizer = qcandle.load_tokenizer(tmp_path)
+    for text in [*PROMPTS, " ① café  日本 "]:
+        assert tokenizer.encode(text) == model.tokenizer.encode(text)
+
+
 def test_a_gate_that_one_layer_lacks_is_an_error(checkpoint):
     file = from_checkpoint(checkpoint("flan-t5")[0])
     del file.tensors["enc.blk.1.ffn_gate.weight"]
