@@ -4,7 +4,7 @@ python bench/t5.py google/flan-t5-small TEXT.txt
 python bench/t5.py google-t5/t5-small TEXT.txt -q F32 --accuracy
 
 Each engine runs in a process of its own, and is timed from strings to a fixed number of greedy tokens, after a first
-call. No prompt is used twice.
+call. No prompt is used twice, and neither speculates.
 """
 
 import argparse
@@ -34,7 +34,7 @@ WORKLOADS = {  # the task, words in a prompt, tokens written, and prompts at onc
 def ours(job: dict, together: int):
     import qcandle
 
-    model = qcandle.load(job["gguf"], "cpu", job["threads"])
+    model = qcandle.load(job["gguf"], "cpu", job["threads"], speculation=False)
     return lambda prompts, count: model.generate_batch(prompts, max_tokens=count, temperature=0, logit_bias={END: -100})
 
 
@@ -81,7 +81,7 @@ def speed(job: dict, rounds: int) -> None:
 
 
 def accuracy(job: dict, folder: Path) -> None:
-    """The divergence is over the tokens that transformers writes."""
+    """The divergence is over the tokens that transformers writes. A gap is between its logits of two choices."""
     import llama_cpp
     import torch
     import transformers
@@ -108,13 +108,13 @@ def accuracy(job: dict, folder: Path) -> None:
         rows["qcandle"] += model.engine.step([Feed(Sequence(), tokens, len(tokens), source=EncoderInput(ids))])
         rows["llama.cpp"].append(other.logits(ids, tokens) * scale)
     expected = rows.pop("transformers")
-    print("| Engine | KL divergence | Same top token | Same greedy text |\n|---|---|---|---|")
+    print("| Engine | KL divergence | Same top token | Same greedy text | Widest gap |\n|---|---|---|---|---|")
     for engine, logits in rows.items():
         same = [a.argmax(1) == b.argmax(1) for a, b in zip(expected, logits, strict=True)]
         divergence = np.average(list(map(mean_divergence, expected, logits)), weights=list(map(len, same)))
-        print(
-            f"| {engine} | {divergence:.2g} | {np.concatenate(same).mean():.1%} | {sum(map(all, same))} of {len(same)} |"
-        )
+        gap = max((a.max(1) - a[range(len(a)), b.argmax(1)]).max() for a, b in zip(expected, logits, strict=True))
+        agreement = f"{np.concatenate(same).mean():.1%} | {sum(map(all, same))} of {len(same)}"
+        print(f"| {engine} | {divergence:.2g} | {agreement} | {gap:.2g} |")
 
 
 def main() -> None:

@@ -120,8 +120,10 @@ class LoadedModel:
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         template.image_reader = functools.partial(self._images.encoder, engine, self.tokenizer)
         scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
-        defaults = self._preset.applied_to(SamplingSettings.recommended(self.metadata))
-        return Generator(engine, scheduler, self.tokenizer, template, defaults, self._family.start_token)
+        start = self._family.start_token
+        greedy = {} if start is None else {"general.sampling.temp": 0}  # T5's tasks have one answer
+        defaults = self._preset.applied_to(SamplingSettings.recommended(greedy | self.metadata))
+        return Generator(engine, scheduler, self.tokenizer, template, defaults, start)
 
     @forking.cached_property
     def _embedder(self) -> Embedder:

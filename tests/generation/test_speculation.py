@@ -42,7 +42,7 @@ def test_draft_tokens_do_not_run_past_a_stop_or_a_limit(load, tmp_path):
 
 def test_lookup_follows_the_longest_match():
     def drafted(text):
-        draft = Lookup().draft(SimpleNamespace(tokens=list(text.encode())))
+        draft = Lookup().draft(SimpleNamespace(tokens=list(text.encode()), source=None))
         return bytes(each.token for each, _ in zip(draft, range(5), strict=False))
 
     assert drafted("the red fox, a bad dog, the red") == b" fox,"

@@ -19,6 +19,7 @@ from qcandle.loaders.locate import locate
 from qcandle.loaders.safetensors import read_safetensors
 from tests.support import files, peer_converter, tiny
 from tests.support.oracles import llama_cpp_folder, llama_cpp_module, relative_error
+from tests.support.scripted import eager, record_steps
 from tests.support.serving import serving
 from tests.support.t5_peer import Peer
 
@@ -62,7 +63,7 @@ def test_every_way_to_generate_gives_the_same_text(path, model, capsys):
     texts = [each.text for each in model.generate_batch(PROMPTS, **GREEDY)]
     assert texts[0].startswith("Das Haus ist")
     assert ["".join(model.stream(prompt, **GREEDY)) for prompt in PROMPTS] == texts
-    assert main(["run", str(path), "-p", PROMPTS[0], "--temperature", "0", "--device", "cpu"]) == 0
+    assert main(["run", str(path), "-p", PROMPTS[0], "--device", "cpu"]) == 0
     assert capsys.readouterr().out.strip() == texts[0]
     with serving(path, "--device", "cpu") as server:
         reply = json.loads(server.fetch("/v1/completions", {"prompt": PROMPTS, **GREEDY})[1])
@@ -77,6 +78,15 @@ def test_the_prompt_and_the_output_each_have_the_whole_context(model):
     assert (result.prompt_tokens, result.completion_tokens, result.finish_reason) == (64, 63, "length")
     with pytest.raises(ContextError):
         model.generate([100] * 65)
+
+
+def test_lookup_drafts_from_the_prompt(path, model):
+    prompt = "summarize: The tower, which is 324 metres tall, was the tallest building in the world until 1930."
+    with qcandle.load(path, "cpu", speculation=False) as plain:
+        expected = plain.generate(prompt)
+    steps = record_steps(eager(model))
+    assert model.generate(prompt).tokens == expected.tokens
+    assert len(steps) < len(expected.tokens)
 
 
 def test_the_encoder_embeds(model):

@@ -8,7 +8,11 @@ class Peer:
         self._api, self._model = llama_cpp, llama_cpp.Llama(str(path), verbose=False)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = context * sequences
-        params.n_seq_max, params.kv_unified, params.flash_attn_type = sequences, True, 0  # it aborts with flash attention
+        params.n_seq_max, params.kv_unified, params.flash_attn_type = (
+            sequences,
+            True,
+            0,
+        )  # it aborts with flash attention
         params.n_threads = params.n_threads_batch = threads
         self._context = llama_cpp.llama_init_from_model(self._model.model, params)
         self._batch, self.tokenize = llama_cpp.llama_batch_init(params.n_batch, 0, 1), self._model.tokenize

@@ -48,6 +48,7 @@ class Lookup(Drafter):
         tokens, longest = job.tokens, len(self._CONFIDENCE) - 1
         if tokens is not self._tokens:
             self._text, self._tokens = "", tokens
+        tokens = job.source.tokens + tokens if job.source else tokens  # a summary quotes what the encoder read
         self._text += "".join([chr(token % _CHARACTERS) for token in tokens[len(self._text) :]])
         length, end = 0, len(tokens) - 1  # a longer match never ends later than a shorter one
         while length < longest and (start := self._text.rfind(self._text[-length - 1 :], 0, end)) >= 0:
