@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from dataclasses import replace
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
@@ -25,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     with options.load_model(args, args.model) as model:
         generator = model.generator
         job = generator.job(prompt, generator.defaults.updated(changes))
-        if sys.stdout.isatty() and job.prompt_length < streams.LONG_PROMPT:  # so that it reads as one text
+        if sys.stdout.isatty() and not job.source and job.prompt_length < streams.LONG_PROMPT:  # so that it reads as one text
             print(prompt, end="", file=sys.stderr, flush=True)
         with contextlib.closing(streams.pieces(generator, job)) as stream:
             streams.write_plain(("", piece) for piece in stream)
-        streams.note_limit(job.result(), model.engine.context)
+        streams.note_limit(replace(job.result(), prompt_tokens=job.prompt_length), model.engine.context)  # a decoder's
         log.info("%s", streams.timings(job.result()))
