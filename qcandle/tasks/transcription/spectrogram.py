@@ -28,8 +28,8 @@ def _sparse_filters(bands: int) -> list[tuple[slice, np.ndarray]]:
     return [(slice(used[0], used[-1] + 1) if len(used) else slice(0), row[used]) for row, used in spans]
 
 
-def log_mel(samples: np.ndarray, bands: int, frames: int) -> np.ndarray:
-    """float32 [frames, bands], of samples that are padded with silence to `frames * HOP`."""
+def mel_power(samples: np.ndarray, bands: int, frames: int) -> np.ndarray:
+    """float32 [bands, frames], of samples that are padded with silence to `frames * HOP`."""
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), FFT // 2, "reflect")
     heard = min(frames, (len(samples) + FFT) // HOP)  # the later frames hold only padding
     windowed = np.lib.stride_tricks.sliding_window_view(padded, FFT)[::HOP][:heard]
@@ -38,5 +38,10 @@ def log_mel(samples: np.ndarray, bands: int, frames: int) -> np.ndarray:
     mel = np.zeros((bands, frames), np.float32)
     for row, (bins, weights) in zip(mel, _sparse_filters(bands), strict=True):
         row[:heard] = np.einsum("b,bt->t", weights, power[bins])
-    decades = np.log10(np.maximum(mel.T, _FLOOR, order="C"))
+    return mel
+
+
+def log_mel(power: np.ndarray) -> np.ndarray:
+    """float32 [frames, bands], scaled as the encoder takes it."""
+    decades = np.log10(np.maximum(power.T, _FLOOR, order="C"))
     return np.maximum(decades, decades.max() - _RANGE) / 4 + 1

@@ -16,7 +16,7 @@ from qcandle.tasks.transcription import windows
 from qcandle.tasks.transcription.audio import RATE, Audio, Recording
 from qcandle.tasks.transcription.decoding import Decoding, log_sum_exp
 from qcandle.tasks.transcription.result import Segment, Transcript
-from qcandle.tasks.transcription.spectrogram import log_mel
+from qcandle.tasks.transcription.spectrogram import log_mel, mel_power
 from qcandle.tasks.transcription.tokens import WhisperTokens
 from qcandle.tasks.transcription.windows import STEP
 from qcandle.text.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class Transcriber:
     """Threads may share one: their windows are then decoded together."""
 
     def __init__(self, name: str, model: "Whisper", engine: Engine, tokenizer: Tokenizer, parallel: int) -> None:
-        self.positions, self._model, self._engine = model.encoder_context, model, engine
+        self.positions, self.bands, self._model, self._engine = model.encoder_context, model.mel_bands, model, engine
         self.vocabulary = WhisperTokens(name, tokenizer, engine.vocabulary, self.positions)
         self._scheduler, self._most_tokens = Scheduler(engine, parallel), engine.context // 2
         if self._most_tokens <= _TASK_TOKENS:
@@ -53,9 +53,9 @@ class Transcriber:
         context = self.vocabulary.context(prompt or "", self._most_tokens - _TASK_TOKENS - 1)
         return Transcription(self, Recording(audio, name), language, bool(translate), context, temperature)
 
-    def decode(self, samples: np.ndarray, job: "Transcription") -> tuple[Decoding | None, str, float]:
+    def decode(self, mel: np.ndarray, job: "Transcription") -> tuple[Decoding | None, str, float]:
         """One window's decoding, or None if it has no speech; its language; and the probability that it has none."""
-        mel, vocabulary = log_mel(samples, self._model.mel_bands, 2 * self.positions), self.vocabulary
+        vocabulary, attempts = self.vocabulary, []
         source = EncoderInput([0] * self.positions, self._model.encoder_inputs(mel))
         opening = Sequence()  # it holds the encoder's output for all the attempts
         logits = self._engine.step([Feed(opening, [vocabulary.start], source=source)])[0][0]
@@ -67,8 +67,10 @@ class Transcriber:
             if attempt.avg_logprob < LEAST_LOGPROB and no_speech > NO_SPEECH:
                 return None, language, no_speech
             if attempt.avg_logprob >= LEAST_LOGPROB and attempt.compression_ratio <= MOST_COMPRESSION:
-                break
-        return attempt, language, no_speech
+                return attempt, language, no_speech
+            attempts.append(attempt)
+        best = max(attempts, key=lambda each: (each.compression_ratio <= MOST_COMPRESSION, each.avg_logprob))
+        return best, language, no_speech
 
     def trim(self) -> None:
         self._engine.trim()
@@ -101,12 +103,13 @@ class Transcription:
 
     def __iter__(self) -> Iterator[list[Segment]]:
         """The segments of each window, which may be none."""
-        size = self._transcriber.positions * STEP
-        while len(samples := self._recording.peek(size + 1)):
-            samples, last = samples[:size], len(samples) <= size
-            heard = windows.audible(samples)
-            skipped = windows.silent_start(heard)
-            segments, advance = ([], skipped) if skipped else self._window(samples, heard, last)
+        positions = self._transcriber.positions
+        while len(ahead := self._recording.peek(positions * STEP + 1)):
+            samples = ahead[: positions * STEP]
+            last, power = len(samples) == len(ahead), mel_power(samples, self._transcriber.bands, 2 * positions)
+            heard = windows.audible(samples, power)
+            skipped = windows.silent_start(heard, last)
+            segments, advance = ([], skipped) if skipped else self._window(log_mel(power), heard, len(samples), last)
             self._recording.drop(min(advance * STEP, len(samples)))
             yield segments
 
@@ -115,8 +118,8 @@ class Transcription:
         segments = [segment for window in self for segment in window] if segments is None else segments
         return Transcript("".join(each.text for each in segments).strip(), self.language, self.seconds_done, segments)
 
-    def _window(self, samples: np.ndarray, heard: np.ndarray, last: bool) -> tuple[list[Segment], int]:
-        decoding, language, no_speech = self._transcriber.decode(samples, self)
+    def _window(self, mel: np.ndarray, heard: np.ndarray, samples: int, last: bool) -> tuple[list[Segment], int]:
+        decoding, language, no_speech = self._transcriber.decode(mel, self)
         if not decoding:
             return [], windows.settle([], True, len(heard), last)[1]
         spans, advance = windows.settle(decoding.spans, decoding.ended, len(heard), last)
@@ -125,7 +128,7 @@ class Transcription:
         for span in spans:
             text = self._transcriber.vocabulary.tokenizer.decode(span.tokens)
             if text.strip() and heard[span.start : span.end].any():
-                start, end = (self._recording.position + min(at * STEP, len(samples)) for at in (span.start, span.end))
+                start, end = (self._recording.position + min(at * STEP, samples) for at in (span.start, span.end))
                 segments.append(Segment(round(start / RATE, 3), round(end / RATE, 3), text, span.tokens, *scores))
                 self.language = language  # not before, since music or noise would decide it
         return segments, advance

@@ -10,25 +10,38 @@ from qcandle.tasks.transcription.spectrogram import HOP
 
 STEP = 2 * HOP  # samples in a position
 
-SILENCE = 2.5e-4
-"""Half the peak-to-peak level, about -72 dBFS, below which there is no speech. Whisper invents words for it."""
+_SILENCE = 5e-4  # peak to peak, about -72 dBFS
+_RISE = 10 ** (5 / 10)  # 5 dB. Steady noise rises less above its own floor, and speech that can be understood far more
+_GROUPS, _SMOOTHING = 8, 21  # of mel bands, and frames, over which the power is averaged
+_SHORTEST_STEADY = 200  # frames. Fewer may be one word, with no pause to measure it against
 
-_LEAD = 10  # of silence that is left before a sound
+_LEAD = 25  # of silence that is left before a sound
 _EDGE = 1 / 30  # of a window. A segment that ends this near to its end may have lost part of a word
 _OVERLAP = 1 / 6  # of a window. Where the model hears nothing more, this much is still read again
 _LEAST_ADVANCE = 1 / 60
 
 
-def audible(samples: np.ndarray) -> np.ndarray:
-    """A flag for each position, of which the last may be partial."""
+def audible(samples: np.ndarray, power: np.ndarray) -> np.ndarray:
+    """For each position, whether it has more than silence or steady noise, for which Whisper would invent words.
+
+    `power` is the samples' mel spectrogram. The noise floor of a group of its bands is their lowest tenth.
+    """
     steps = np.pad(samples, (0, -len(samples) % STEP), "edge").reshape(-1, STEP)
-    return np.ptp(steps, axis=1) > 2 * SILENCE
+    heard = np.ptp(steps, axis=1) > _SILENCE
+    inner = power[:, 2 : len(samples) // HOP - 1]  # the window's edges sound like clicks
+    if inner.shape[1] < _SHORTEST_STEADY:
+        return heard
+    kernel = np.ones(_SMOOTHING)
+    levels = np.array([np.convolve(group.sum(axis=0), kernel, "valid") for group in np.array_split(inner, _GROUPS)])
+    floors = np.maximum(np.quantile(levels, 0.1, axis=1, keepdims=True), 1e-8 * levels.max())
+    rises = np.pad((levels > _RISE * floors).any(axis=0), (2 + _SMOOTHING // 2, _SMOOTHING), "edge")
+    return heard & rises[::2][: len(heard)]
 
 
-def silent_start(heard: np.ndarray) -> int:
+def silent_start(heard: np.ndarray, last: bool) -> int:
     """What to skip before a window, since the model's first segment has to start early in it."""
     if not heard.any():
-        return len(heard)
+        return len(heard) if last else max(len(heard) - _LEAD, 1)
     return first - _LEAD if (first := int(heard.argmax())) > LATEST_START else 0
 
 
@@ -47,4 +60,4 @@ def settle(spans: list[Span], ended: bool, length: int, last: bool) -> tuple[lis
     if not last and (clear := [span for span in closed if span.end <= length * (1 - _EDGE)]) and clear != closed:
         closed, goes_on = clear, True
     least = length * (_LEAST_ADVANCE if goes_on else 1 - _OVERLAP)
-    return closed, min(length, max(closed[-1].end if closed else 0, round(least), _LEAD))
+    return closed, min(length, max(closed[-1].end if closed else 0, round(least), 1))
