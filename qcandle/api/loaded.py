@@ -22,6 +22,7 @@ from qcandle.program.state import KVType
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
+from qcandle.tasks.conversation.conversation import Conversation
 from qcandle.tasks.embedding import Embedder
 from qcandle.tasks.generation.drafters import Drafter, Lookup
 from qcandle.tasks.generation.generator import Generator
@@ -77,6 +78,11 @@ class LoadedModel:
         return self._generator
 
     @property
+    def conversation(self) -> Conversation:
+        self.engine_for("decoder")
+        return self._conversation
+
+    @property
     def scheduler(self) -> Scheduler:
         return self.generator.scheduler
 
@@ -124,6 +130,10 @@ class LoadedModel:
         greedy = {} if start is None else {"general.sampling.temp": 0}  # T5's tasks have one answer
         defaults = self._preset.applied_to(SamplingSettings.recommended(greedy | self.metadata))
         return Generator(engine, scheduler, self.tokenizer, template, defaults, start)
+
+    @forking.cached_property
+    def _conversation(self) -> Conversation:
+        return Conversation(self._generator, self.metadata)
 
     @forking.cached_property
     def _embedder(self) -> Embedder:

@@ -1,17 +1,22 @@
 """A loaded model: the Python API."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
 from qcandle.adapters import Lora
-from qcandle.api import resolve
+from qcandle.api import requests, resolve
 from qcandle.api.loaded import LoadedModel, Location, load_model
-from qcandle.base.errors import QcandleError
+from qcandle.api.requests import Prompt
+from qcandle.base.errors import QcandleError, naming
 from qcandle.models.pooling import Pooling
 from qcandle.program.state import KVType
-from qcandle.tasks.generation.generator import Prompt
+from qcandle.tasks import scoring
+from qcandle.tasks.conversation.reply import Reply
+from qcandle.tasks.conversation.request import ChatRequest, TextRequest
+from qcandle.tasks.generation.events import Event
 from qcandle.tasks.generation.result import Completion
 from qcandle.text.images import with_paths
 from qcandle.text.messages import Message
@@ -27,7 +32,12 @@ class Model:
 
     The settings that the generating methods take are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
     `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`,
-    `logprobs` and `json_schema`.
+    `logprobs`, `min_tokens`, `ignore_eos`, `stop_token_ids`, `allowed_token_ids`, `bad_words`, and one constraint:
+    `json_schema` (with `strict`), `regex`, `choices` or `grammar`.
+
+    With messages they also take `tools`, `tool_choice`, `allowed_tools`, `parallel_tool_calls`, `reasoning`,
+    `reasoning_effort`, `reasoning_budget`, `template_args`, `continue_final_message`, `add_generation_prompt` and
+    `truncate`. With raw text they take `suffix` and `prompt_logprobs`.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -44,25 +54,70 @@ class Model:
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """Continues raw text or token ids."""
-        return self.generate_batch([prompt], **settings)[0]
+        return self._reply(prompt, settings).result()
 
     def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
         """Answers a list of OpenAI-style messages. If they do not fit the context, the oldest turns are left out."""
-        generator = self._loaded.generator
-        return generator.complete([generator.chat_job(with_paths(messages), generator.defaults.updated(settings))])[0]
+        return self._reply(messages, settings, chat=True).result()
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
         """The text of `generate`, or for messages that of `chat`, in pieces as it is written."""
-        generator = self._loaded.generator
-        return generator.stream(generator.job(with_paths(prompt), generator.defaults.updated(settings)))
+        return self._reply(prompt, settings).pieces()
+
+    def events(self, prompt: Prompt, **settings: Any) -> Generator[Event, None, None]:
+        """Reasoning, text, tool calls and log-probabilities as they are written, and then the result."""
+        return self._reply(prompt, settings).events()
 
     def generate_batch(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
         """Decodes many texts or chats together. On the CPU each result is the one that it would get alone."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise QcandleError("generate_batch takes a list of prompts. For one prompt, use generate.")
-        generator = self._loaded.generator
-        checked = generator.defaults.updated(settings)
-        return generator.complete([generator.job(with_paths(prompt), checked) for prompt in prompts])
+        requests.settings_of(settings, self._loaded.conversation.defaults)  # a bad one is no prompt's fault
+        jobs = []
+        for index, prompt in enumerate(prompts):
+            with naming(f"prompts[{index}]"):
+                jobs.append(self._reply(prompt, settings).job)
+        return self._loaded.generator.complete(jobs, "prompts")
+
+    async def agenerate(self, prompt: Prompt, **settings: Any) -> Completion:
+        """`generate`, for an event loop, which stays free. Cancelling any async method frees its slot."""
+        return await (await self._areply(prompt, settings)).aresult()
+
+    async def achat(self, messages: Sequence[Message], **settings: Any) -> Completion:
+        return await (await self._areply(messages, settings, chat=True)).aresult()
+
+    async def astream(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[str, None]:
+        async with aclosing((await self._areply(prompt, settings)).apieces()) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def aevents(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[Event, None]:
+        reply = await self._areply(prompt, settings)
+        async with aclosing(self._loaded.conversation.run([reply])) as batches:
+            async for batch in batches:
+                for _, event in batch:
+                    yield event
+
+    def render(self, messages: Sequence[Message], **settings: Any) -> str:
+        """The prompt that `chat` would give the model."""
+        return self._loaded.conversation.render(cast(ChatRequest, self._request(messages, settings, chat=True)))
+
+    def score(self, prompt: Prompt, continuations: Iterable[str | Sequence[int]]) -> np.ndarray:
+        """float32 [len(continuations)]: each one's summed log-probability after `prompt`, which is read once."""
+        ids = self._loaded.conversation.prompt(self._request(prompt, {}, chat=False))
+        return scoring.score(self._loaded.generator, ids, prompt if isinstance(prompt, str) else None, continuations)
+
+    def _request(self, prompt: Any, options: Mapping[str, Any], chat: bool) -> ChatRequest | TextRequest:
+        make = requests.chat_request if chat or requests.is_chat(prompt) else requests.text_request
+        return make(with_paths(prompt), options, requests.settings_of(options, self._loaded.conversation.defaults))
+
+    def _reply(self, prompt: Any, options: Mapping[str, Any], chat: bool = False) -> Reply:
+        return self._loaded.conversation.replies(self._request(prompt, options, chat))[0]
+
+    async def _areply(self, prompt: Any, options: Mapping[str, Any], chat: bool = False) -> Reply:
+        import asyncio
+
+        return await asyncio.to_thread(self._reply, prompt, options, chat)
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocabulary], from position 0."""

@@ -1,5 +1,8 @@
 """The errors that bad input causes."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class QcandleError(Exception):
     """Base of every error that bad input causes. Its message gives the cause and the remedy."""
@@ -35,3 +38,16 @@ class NonFiniteError(QcandleError):
 
 class OutOfMemoryError(QcandleError):
     """The state of one request, such as its KV cache, does not fit in memory. Other requests are not affected."""
+
+
+@contextlib.contextmanager
+def naming(item: str | None) -> Iterator[None]:
+    """An error within says which item of a batch caused it. It stays the same kind of error."""
+    try:
+        yield
+    except QcandleError as error:
+        if item is None:
+            raise
+        named = type(error).__new__(type(error), f"{item}: {error.args[0]}")  # the items may share one error
+        named.__dict__ |= error.__dict__
+        raise named from None

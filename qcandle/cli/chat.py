@@ -32,11 +32,11 @@ def run(args: argparse.Namespace) -> None:
     images = [image_part(name) for name in args.image]
     with options.load_model(args, args.model) as model:
         model.generator.check_continues("chat")
-        session = Session(model.generator, changes, args.system, images)
+        session = Session(model.conversation, changes, args.system, images)
         if interactive and sys.stdin is not None:
             from qcandle.cli.repl import converse
 
-            model.generator.template.render([{"role": "user", "content": "Hello"}])  # fails before anything is typed
+            session.check_template()  # fails before anything is typed
             log.info("Chatting with %s. /help for help, Ctrl-D to leave.", model.name)
             converse(session)
         else:

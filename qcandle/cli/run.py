@@ -5,6 +5,7 @@ import contextlib
 import sys
 from dataclasses import replace
 
+from qcandle.api.conversation import TextRequest
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.cli import options, streams
@@ -24,11 +25,12 @@ def run(args: argparse.Namespace) -> None:
     if prompt is None:
         raise QcandleError("There is no text to continue. Give it with -p TEXT, or pipe it in.")
     with options.load_model(args, args.model) as model:
-        generator = model.generator
-        job = generator.job(prompt, generator.defaults.updated(changes))
-        if sys.stdout.isatty() and not job.source and job.prompt_length < streams.LONG_PROMPT:  # so that it reads as one text
+        conversation = model.conversation
+        (reply,) = conversation.replies(TextRequest(prompt, conversation.defaults.updated(changes)))
+        job = reply.job
+        if sys.stdout.isatty() and not job.source and job.prompt_length < streams.LONG_PROMPT:  # it reads as one text
             print(prompt, end="", file=sys.stderr, flush=True)
-        with contextlib.closing(streams.pieces(generator, job)) as stream:
-            streams.write_plain(("", piece) for piece in stream)
+        with contextlib.closing(streams.pieces(reply)) as stream:
+            streams.write_plain(stream)
         streams.note_limit(replace(job.result(), prompt_tokens=job.prompt_length), model.engine.context)  # a decoder's
         log.info("%s", streams.timings(job.result()))

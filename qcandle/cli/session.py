@@ -4,20 +4,18 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qcandle.api.conversation import ChatRequest, Completion, Conversation, SamplingSettings
 from qcandle.base import atomic
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.base.text_files import json_value, read_text
 from qcandle.cli import keyboard, streams
 from qcandle.cli.options import SAMPLING
-from qcandle.tasks.generation.generator import Generator
-from qcandle.tasks.generation.result import Completion
-from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text import images
 
 Messages = list[dict[str, Any]]
@@ -40,9 +38,11 @@ KEYS = 'For several lines press Alt-Enter, end a line with \\, or enclose them i
 
 
 class Session:
-    def __init__(self, generator: Generator, changes: dict[str, Any], system: str | None, shown: Messages) -> None:
+    def __init__(
+        self, conversation: Conversation, changes: dict[str, Any], system: str | None, shown: Messages
+    ) -> None:
         self._images = shown  # for the next question
-        self._generator, self._changes = generator, changes
+        self._conversation, self._changes = conversation, changes
         self._messages: Messages = [{"role": "system", "content": system}] if system else []
         self._last: Completion | None = None
 
@@ -70,29 +70,29 @@ class Session:
         actions[name](argument.strip())
 
     def _settings(self) -> SamplingSettings:
-        return self._generator.defaults.updated(self._changes)
+        return self._conversation.defaults.updated(self._changes)
+
+    def _request(self, messages: Messages, settings: SamplingSettings, truncate: bool = True) -> ChatRequest:
+        return ChatRequest(messages, settings, truncate=truncate)
+
+    def check_template(self) -> None:
+        self._conversation.render(self._request([{"role": "user", "content": "Hello"}], self._settings()))
 
     @keyboard.echo_off()
     def _answer(self, messages: Messages, settings: SamplingSettings) -> Completion:
         """An error leaves the conversation as it was. After Ctrl-C it has as much of the answer as there is."""
-        job, answer = self._generator.chat_job(messages, settings), []
-
-        def recorded(stream: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-            for texts in stream:
-                answer.append(texts[1])
-                yield texts
-
+        (reply,) = self._conversation.replies(self._request(messages, settings))
+        job = reply.job
         write = streams.write_plain
-        if sys.stdout.isatty() and not job.constrained:
+        if sys.stdout.isatty() and not settings.constraint:
             from qcandle.cli.markdown import write_markdown as write
         try:
-            with contextlib.closing(streams.reply_pieces(self._generator, job)) as stream:
-                write(recorded(stream))
+            with contextlib.closing(streams.pieces(reply)) as stream:
+                write(stream)
         finally:
-            if "".join(answer) or (job.done and not job.error):
-                self._messages = [*messages, {"role": "assistant", "content": "".join(answer)}]
-                self._last = job.so_far()
-        streams.note_limit(job.result(), self._generator.engine.context)
+            if (result := job.so_far()).content or (job.done and not job.error):
+                self._messages, self._last = [*messages, {"role": "assistant", "content": result.content}], result
+        streams.note_limit(job.result(), self._conversation.context)
         return job.result()
 
     def _system_messages(self) -> Messages:
@@ -116,7 +116,7 @@ class Session:
         if not name.strip("'\""):
             raise QcandleError("/image needs a file, as in /image photo.jpg.")
         part = image_part(_path(name, "/image"))
-        self._generator.template.encode([{"role": "user", "content": [part]}])  # fails before a question is typed
+        self._conversation.prompt(self._request([{"role": "user", "content": [part]}], self._settings()))  # fails now
         self._images.append(part)
         log.info("The image goes with your next message.")
 
@@ -136,7 +136,7 @@ class Session:
             value: Any = None if text == "default" else text
             with contextlib.suppress(ValueError):
                 value = text if name == "stop" and text[0] not in '["' and value else json.loads(text)
-            self._generator.defaults.updated({name: value})
+            self._conversation.defaults.updated({name: value})
             self._changes[name] = value
         settings = self._settings()
         log.info("%s", "\n".join(f"  {name:20}{json.dumps(getattr(settings, name))}" for name in names))
@@ -156,14 +156,14 @@ class Session:
         path = _path(name, "/load")
         messages = _read_messages(path)
         if any(message["role"] != "system" for message in messages):
-            self._generator.template.render(messages)
+            self._conversation.render(self._request(messages, self._settings(), truncate=False))
         self._messages, self._last = messages, None
         log.info("Loaded %d messages from %s.", len(messages), path)
 
     def _stats(self, _: str) -> None:
         if not self._last:
             raise QcandleError("There is no answer to report on. Send a message first.")
-        used, context = self._last.prompt_tokens + self._last.completion_tokens, self._generator.engine.context
+        used, context = self._last.prompt_tokens + self._last.completion_tokens, self._conversation.context
         log.info("%s\nContext: %d of %d tokens.", streams.timings(self._last), used, context)
 
 

@@ -6,12 +6,9 @@ import sys
 from collections import abc
 from collections.abc import Callable, Iterator
 
+from qcandle.api.conversation import Completion, Reasoning, Reply, Text
 from qcandle.base import report
 from qcandle.base.text_files import read_stream
-from qcandle.tasks.generation.generator import Generator
-from qcandle.tasks.generation.job import Job
-from qcandle.tasks.generation.result import Completion
-from qcandle.tasks.generation.thinking import ThinkingSplitter
 
 LONG_PROMPT = 256  # tokens to process, from which progress is shown
 
@@ -26,9 +23,10 @@ def piped_input() -> str | None:
     return read_stream(sys.stdin.buffer, "Standard input")
 
 
-def pieces(generator: Generator, job: Job) -> abc.Generator[str, None, None]:
-    """The job's text, after a progress bar if its prompt is long."""
-    with contextlib.ExitStack() as bar:
+def pieces(reply: Reply) -> abc.Generator[tuple[str, str], None, None]:
+    """New reasoning and new answer, after a progress bar if the prompt is long."""
+    job = reply.job
+    with contextlib.ExitStack() as bar, contextlib.closing(reply.events()) as events:
         advance: Callable[[float], None] | None = None
         unread = 0
 
@@ -43,15 +41,9 @@ def pieces(generator: Generator, job: Job) -> abc.Generator[str, None, None]:
             unread = job.unread
 
         job.notify = follow
-        yield from generator.stream(job)
-
-
-def reply_pieces(generator: Generator, job: Job) -> abc.Generator[tuple[str, str], None, None]:
-    """New thinking and new answer."""
-    splitter = ThinkingSplitter.of(job, generator.tokenizer)
-    with contextlib.closing(pieces(generator, job)) as stream:
-        yield from map(splitter.feed, stream)
-    yield splitter.feed("", final=True)
+        for event in events:
+            if isinstance(event, Reasoning | Text):
+                yield (event.text, "") if isinstance(event, Reasoning) else ("", event.text)
 
 
 def write_plain(stream: Iterator[tuple[str, str]]) -> None:

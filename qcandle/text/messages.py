@@ -31,6 +31,15 @@ def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def joined(separator: str, *contents: Any) -> Any:
+    """Contents of prepared messages as one, without the empty ones. It is a string unless one has parts."""
+    present = [content for content in contents if content]
+    if all(isinstance(content, str) for content in present):
+        return separator.join(present)
+    pieces = [piece for content in present for piece in (separator, content)][1:]
+    return [part for each in pieces for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)]
+
+
 def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     # Some templates build a control token from the role, so it has to be a plain word.
     if not isinstance(message, Mapping) or not re.fullmatch(r"[\w-]+", str(message.get("role") or "")):
@@ -39,6 +48,11 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     result = {key: value for key, value in message.items() if value is not None and value != []}
     if result["role"] == "developer" and "developer" not in source:
         result["role"] = "system"
+    if isinstance(parts := result.get("content"), list | tuple) and result["role"] == "assistant":
+        message = _without_other_parts(message, parts)
+        result |= {key: message[key] for key in message.keys() & {"reasoning_content"} if message[key]}
+    elif "content" not in result and isinstance(result.get("refusal"), str):
+        message = {**message, "content": result["refusal"]}
     if "tool_calls" in result:
         if not isinstance(result["tool_calls"], list | tuple):
             raise QcandleError(f"{name}: tool_calls must be a list.")
@@ -57,6 +71,20 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     return result
 
 
+def _without_other_parts(message: Message, parts: Sequence[Any]) -> Message:
+    """OpenAI's refusals are text, and Mistral's thinking parts are reasoning."""
+    content, thoughts = [], []
+    for part in parts:
+        match part:
+            case {"type": "refusal", "refusal": str(text)}:
+                content.append({"type": "text", "text": text})
+            case {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case _:
+                content.append(part)
+    return {**message, "content": content} | ({"reasoning_content": "\n".join(thoughts)} if thoughts else {})
+
+
 def _text(content: Any, name: str) -> str:
     if isinstance(content, str):
         return content
@@ -70,7 +98,7 @@ def _text(content: Any, name: str) -> str:
             raise QcandleError(
                 f'{name} has a part of type {kind}. Send only images, and parts like {{"type": "text", "text": "Hi"}}.'
             )
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content)
 
 
 def _tool_call(call: Any, name: str) -> dict[str, Any]:

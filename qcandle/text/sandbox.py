@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -30,6 +31,7 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` gives
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from qcandle.base import forking
@@ -17,6 +18,21 @@ from qcandle.text.tokenizer import Tokenizer
 Tools = Sequence[Mapping[str, Any]] | None
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _PROBE = "7391"  # digits survive a template's filters
+
+
+Chat = tuple[list[dict[str, Any]], Tools]
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """What one caller changes about a prompt."""
+
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    rewrite: Callable[..., Chat] = lambda *chat: chat  # of the prepared, masked messages and tools
+    finish: Callable[[str], str] = str  # of the masked prompt
+
+
+_AS_IS = Rendering()
 
 
 class ChatTemplate:
@@ -34,10 +50,8 @@ class ChatTemplate:
         system_prompt: str | None = None,
     ) -> None:
         """`system_prompt` is for the chats that have none."""
-        for name in _RESERVED:
-            if name in (arguments or {}):
-                raise QcandleError(f"The template argument '{name}' is set by the chat itself. Leave it out.")
-        self._tokenizer, self._system_prompt = tokenizer, system_prompt
+        _check_arguments(arguments or {})
+        self.tokenizer, self._system_prompt = tokenizer, system_prompt
         self._templates = template_files.choose(metadata, template)
         vocabulary = tokenizer._vocabulary
         ids = {
@@ -52,64 +66,115 @@ class ChatTemplate:
         }
         self._variables |= arguments or {}
         self._masker = Masker(vocabulary.control)
-        self._needs_parts: dict[str, bool] = {}  # by source
+        self._needs: dict[str, tuple[bool, Tools]] = {}  # by source: content as parts, and what means no tools
         self.image_reader: Callable[[], images.ImageReader] = images.no_reader  # whoever loads a model sets it
 
     @property
     def source(self) -> str:
         """The Jinja text. Of a model with a second template for tools, that one."""
-        return self._source(with_tools=True)
+        return self.source_for(with_tools=True)
 
-    def render(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        add_generation_prompt: bool = True,
+        rendering: Rendering = _AS_IS,
+    ) -> str:
         """The prompt as transformers renders it. Tokenize with `encode`, which keeps messages from forging turns."""
-        return self._render(messages, tools, add_generation_prompt, masked=False)
+        return self._render(messages, tools, add_generation_prompt, rendering, masked=False)
 
-    def encode(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = True) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        add_generation_prompt: bool = True,
+        rendering: Rendering = _AS_IS,
+    ) -> list[int]:
         """The prompt's ids. Control tokens inside messages and tools stay text, and at most one BOS leads."""
-        render = functools.partial(self._render, tools=tools, add_generation_prompt=add_generation_prompt, masked=True)
-        tokenize = functools.partial(self._tokenizer._encode, parse_special=True, unmask=self._masker.unmask)
+        render = functools.partial(
+            self._render, tools=tools, add_generation_prompt=add_generation_prompt, rendering=rendering, masked=True
+        )
+        tokenize = functools.partial(
+            self.tokenizer._encode, parse_special=True, unmask=self._masker.unmask, unmask_added=self._tag_masker.unmask
+        )
         if images.has_images(messages):
             ids = images.encode(messages, self.image_reader(), render, tokenize)
         else:
             ids = tokenize(render(messages))
-        bos = self._tokenizer.bos_id
-        if bos is not None and self._tokenizer._vocabulary.add_bos:
+        bos = self.tokenizer.bos_id
+        if bos is not None and self.tokenizer._vocabulary.add_bos:
             ids.insert(0, bos)
         leading = next((index for index, id in enumerate(ids) if id != bos), len(ids))
         return ids[max(0, leading - 1) :]
 
-    def _source(self, with_tools: bool) -> str:
+    def unmasked(self, text: str) -> str:
+        return self._tag_masker.unmask(self._masker.unmask(text))
+
+    @forking.cached_property
+    def _tag_masker(self) -> Masker:
+        """Tags such as Qwen's <tool_call> are added tokens, but no control tokens."""
+        sources, added = "".join(self._templates.values()), self.tokenizer._vocabulary.user_defined
+        return Masker(
+            [tag for tag in added if tag[:1] in "<[" and tag[-1:] in ">]" and (tag in sources or "tool" in tag)]
+        )
+
+    def source_for(self, with_tools: bool) -> str:
         source = (with_tools and self._templates.get("tool_use")) or self._templates.get("default")
+        source = source or self._templates.get("tool_use")
         if not source:
             named = f" It has templates named {', '.join(self._templates)}." if self._templates else ""
             raise QcandleError(f"This model has no chat template. Pass {template_files.FLAG}.{named}")
         return source
 
     @forking.postpones
-    def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool, masked: bool) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool, rendering: Rendering, masked: bool
+    ) -> str:
         from qcandle.text import sandbox
 
         if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
             raise QcandleError('Tools must be a list like [{"type": "function", "function": {"name": ...}}].')
-        source = self._source(with_tools=bool(tools))
-        prepared = prepare(messages, source)
+        _check_arguments(rendering.arguments)
+        chat: Chat = prepare(messages, self.source_for(with_tools=bool(tools))), tools
         if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
-            prepared = prepare([{"role": "system", "content": self._system_prompt}, *messages], source)
-        if source not in self._needs_parts:
-            probe = [{"role": "user", "content": _PROBE}]
-            self._needs_parts[source] = not self._shows(source, probe) and self._shows(source, as_parts(probe))
-        chat = {"messages": as_parts(prepared) if self._needs_parts[source] else prepared, "tools": tools or None}
+            chat[0].insert(0, {"role": "system", "content": self._system_prompt})
         try:
-            chat = self._masker.mask(chat) if masked else chat
+            chat, arguments = self._masked(*chat, rendering.arguments) if masked else (chat, rendering.arguments)
         except RecursionError:
             raise QcandleError("The messages or tools are nested too deeply. Simplify them.") from None
-        return sandbox.render(source, self._variables | chat | {"add_generation_prompt": add_generation_prompt})
+        prepared, tools = rendering.rewrite(*chat)
+        source = self.source_for(with_tools=bool(tools))
+        parts, no_tools = self._needs.get(source) or self._needs.setdefault(source, self._find_needs(source))
+        variables: dict[str, Any] = {"messages": as_parts(prepared) if parts else prepared, "tools": tools or no_tools}
+        variables |= {"add_generation_prompt": add_generation_prompt}
+        return rendering.finish(sandbox.render(source, {**self._variables, **arguments, **variables}))
 
-    def _shows(self, source: str, probe: list[dict[str, Any]]) -> bool:
-        """Templates of multimodal models, such as SmolVLM's, print nothing for a content that is a string."""
+    def _masked(self, messages: list[dict[str, Any]], tools: Tools, arguments: Mapping[str, Any]) -> tuple[Chat, Any]:
+        """With tools, tags are masked too, except in the system prompt, which may teach them, and in answers."""
+        messages, tools, arguments = self._masker.mask([messages, tools, arguments])
+        if tools or any(message["role"] == "tool" for message in messages):
+            tools, mask = self._tag_masker.mask(tools), self._tag_masker.mask
+            for message in messages:
+                keys = {"system": (), "developer": (), "assistant": ("tool_calls",)}.get(message["role"], message)
+                message |= {key: mask(message[key]) for key in keys if key in message}
+        return (messages, tools), arguments
+
+    def _find_needs(self, source: str) -> tuple[bool, Tools]:
+        """SmolVLM's template prints nothing for a content that is a string, and Hermes's fails with no tools."""
         from qcandle.text import sandbox
 
-        with contextlib.suppress(QcandleError):
-            chat = {"messages": probe, "tools": None, "add_generation_prompt": True}
-            return _PROBE in sandbox.render(source, self._variables | chat)
-        return False
+        probe = [{"role": "user", "content": _PROBE}]
+        needs: list[tuple[bool, Tools]] = [(False, None), (True, None), (False, [])]
+        for parts, tools in needs:
+            with contextlib.suppress(QcandleError):
+                chat = {"messages": as_parts(probe) if parts else probe, "tools": tools, "add_generation_prompt": True}
+                if _PROBE in sandbox.render(source, self._variables | chat):
+                    return parts, tools
+        return needs[0]
+
+
+def _check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name in _RESERVED:
+        if name in arguments:
+            raise QcandleError(f"The template argument '{name}' is set by the chat itself. Leave it out.")

@@ -87,13 +87,19 @@ class Tokenizer:
         return token_bytes(self._vocabulary, id, special)
 
     @forking.postpones
-    def _encode(self, text: str, parse_special: bool, unmask: Callable[[str], str] = str) -> list[int]:
-        """`unmask` rewrites the text between control tokens, too late for it to become one."""
+    def _encode(
+        self,
+        text: str,
+        parse_special: bool,
+        unmask: Callable[[str], str] = str,
+        unmask_added: Callable[[str], str] = str,
+    ) -> list[int]:
+        """Each `unmask` rewrites text too late for it to become a control token, or any added token."""
         text = NOT_UTF8.sub("\ufffd", text)
         pieces: list[str | int] = []
         for run in self._control.split(text) if parse_special else filter(None, [text]):
             pieces += self._pieces(unmask(run), first=not pieces) if isinstance(run, str) else [run]
-        texts = [piece for piece in pieces if isinstance(piece, str)]
+        texts = [unmask_added(piece) for piece in pieces if isinstance(piece, str)]
         encoded = iter(self._encoder.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
         return [id for piece in pieces for id in (next(encoded) if isinstance(piece, str) else [piece])]
 

@@ -12,14 +12,21 @@ def test_the_public_surface(tmp_path):
     with qcandle.load(scripted_model(tmp_path / "model.gguf", ["Hi", " there"])) as model:
         public = {name for name in dir(model) if not name.startswith("_")}
         assert public == {
+            "achat",
+            "aevents",
+            "agenerate",
+            "astream",
             "chat",
             "close",
             "context",
             "embed",
+            "events",
             "generate",
             "generate_batch",
             "logits",
+            "render",
             "rerank",
+            "score",
             "stream",
             "tokenizer",
             "transcribe",

@@ -95,7 +95,7 @@ def test_jobs_that_leave_a_blocked_queue_do_not_pile_up(load, random_path):
     generator, running = model._loaded.generator, model.stream("x")
     next(running)
     for _ in range(50):
-        generator.scheduler.submit(job := generator.job("y", generator.defaults))
+        generator.scheduler.submit(job := generator.job_from_ids([121], generator.defaults))
         job.cancel()
         next(running)
     assert len(generator.scheduler.waiting) < 5
@@ -164,7 +164,7 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(model, c
     messages, processed = [{"role": "system", "content": "Be brief."}], []
     for turn in range(30):
         messages.append({"role": "user", "content": f"Question {turn}"})
-        prompt = model.tokenizer.decode(model._loaded.generator.job(messages, model._loaded.generator.defaults).tokens)
+        prompt = model.tokenizer.decode(model.tokenizer.encode(model.render(messages)))
         assert prompt.startswith("system\nBe brief.\nuser\nQuestion ")
         assert prompt.endswith(f"Question {turn}\nassistant\n")
         assert len(prompt) <= 0.75 * model.context

@@ -90,7 +90,7 @@ def test_the_prefix_cache_keeps_to_a_quarter_of_the_devices_budget(load, random_
 def test_a_short_request_does_not_wait_for_a_long_prompt(load, path):
     model = load(path)
     generator, steps = model._loaded.generator, record_steps(model)
-    long = generator.job("x" * 3000, generator.defaults.updated({"max_tokens": 1}))
+    long = generator.job_from_ids([120] * 3000, generator.defaults.updated({"max_tokens": 1}))
     generator.scheduler.submit(long)
     generator.scheduler.run_until(lambda: steps)
     assert model.generate("Hello", max_tokens=3).completion_tokens == 3

@@ -60,7 +60,7 @@ def scripted_model(path, pieces, loop=False, context=512, metadata=None):
 
 def random_model(path, architecture="llama", metadata=None, endless=True, **sizes):
     """Writes a model whose every token depends on all before it. An `endless` one never picks an end token."""
-    file = tiny_model(architecture, vocabulary=256 + len(CONTROL), **sizes)
+    file = tiny_model(architecture, **{"vocabulary": 256 + len(CONTROL)} | sizes)
     if endless:  # these rows are the mean of the others, so they are never among the best
         output = file.tensors["output.weight"].dequantize()
         output[256:] = output[:256].mean(0)

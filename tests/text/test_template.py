@@ -131,7 +131,7 @@ def test_openai_forms_of_a_message(metadata):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": None}]
     messages += [{"role": "tool", "content": {"a": 1}}]
-    expected = [("system", "ab"), ("assistant", ""), ("tool", '{"a": 1}')]
+    expected = [("system", "a\nb"), ("assistant", ""), ("tool", '{"a": 1}')]
     rendered = json.loads(own(metadata, "{{ messages | tojson }}").render(messages))
     assert rendered == [{"role": role, "content": content} for role, content in expected]
 

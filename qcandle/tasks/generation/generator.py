@@ -1,15 +1,14 @@
 """Prompts and settings to jobs, and jobs to results. The Python API, the terminal and the server all come here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import abc
 from typing import TYPE_CHECKING, Any
 
 from qcandle.base import forking
 from qcandle.base.checks import checked_number
-from qcandle.base.errors import ContextError, QcandleError
+from qcandle.base.errors import ContextError, QcandleError, naming
 from qcandle.runtime.encoder_input import EncoderInput
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
-from qcandle.tasks.generation.conversation import fitted
 from qcandle.tasks.generation.driver import Driver
 from qcandle.tasks.generation.guide import Guide
 from qcandle.tasks.generation.job import Job
@@ -21,9 +20,6 @@ from qcandle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from qcandle.tasks.generation.grammar import Matcher, Vocabulary
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Raw text, token ids, or chat messages."""
 
 _BACKLOG = 32  # pieces that other callers' steps may add to a stream that nobody is reading
 
@@ -62,16 +58,9 @@ class Generator:
                 "Give it a plain prompt with `qcandle run`, `Model.generate` or /v1/completions."
             )
 
-    def job(self, prompt: Prompt, settings: SamplingSettings) -> Job:
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.chat_job(prompt, settings)
-        return self.job_from_ids(self.encode(prompt), settings)
-
-    def chat_job(self, messages: Any, settings: SamplingSettings) -> Job:
-        """A chat that is too long loses its oldest turns."""
-        self.check_continues("chat")
-        ids = fitted(messages, self.template, self.engine.context, settings.max_tokens)
-        return self.job_from_ids(ids, settings, reply=True)
+    def check_length(self, ids: list[int]) -> None:
+        if len(ids) > self.engine.context:
+            raise ContextError(len(ids), self.engine.context)
 
     def encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -98,8 +87,7 @@ class Generator:
         scored_from: int | None = None,
     ) -> Job:
         """A `reply` starts a text of its own. `grammar` is in Lark. `special` shows control tokens in the text."""
-        if len(ids) > self.engine.context:
-            raise ContextError(len(ids), self.engine.context)
+        self.check_length(ids)
         if not ids:
             raise QcandleError("The chat template made an empty prompt. Choose another with --chat-template.")
         if suppressed := self.tokenizer.suppressed_ids:
@@ -120,16 +108,17 @@ class Generator:
 
         return self.vocabulary.first(grammar.constraint_rules(settings), grammar.subject(settings), "start: {}".format)
 
-    def complete(self, jobs: list[Job]) -> list[Completion]:
+    def complete(self, jobs: list[Job], name: str | None = None) -> list[Completion]:
+        """With a `name` for the list, an error says which job had it."""
         try:
             for job in jobs:
                 self.scheduler.submit(job)
-            return [self._wait(job) for job in jobs]
+            return [self._wait(job, name and f"{name}[{index}]") for index, job in enumerate(jobs)]
         finally:
             for job in jobs:
                 job.cancel()
 
-    def stream(self, job: Job) -> Iterator[str]:
+    def stream(self, job: Job) -> abc.Generator[str, None, None]:
         job.backlog = _BACKLOG
         try:
             self.scheduler.submit(job)
@@ -141,6 +130,7 @@ class Generator:
         finally:
             job.cancel()
 
-    def _wait(self, job: Job) -> Completion:
+    def _wait(self, job: Job, name: str | None) -> Completion:
         self.scheduler.run_until(lambda: job.done)
-        return job.result()
+        with naming(name):
+            return job.result()

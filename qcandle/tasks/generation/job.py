@@ -1,11 +1,15 @@
 """One generation: turns rows of logits into tokens and text, and knows when to stop."""
 
+import json
 import time
 from collections import deque
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from qcandle.base.errors import QcandleError
+from qcandle.base.report import log
 from qcandle.runtime.request import Request
 from qcandle.runtime.sequence import Sequence
 from qcandle.tasks.generation.guide import Guide
@@ -14,6 +18,7 @@ from qcandle.tasks.generation.marks import Marks
 from qcandle.tasks.generation.restrictions import Restrictions
 from qcandle.tasks.generation.result import Completion, FinishReason, Logprob
 from qcandle.tasks.generation.sampler import Sampler, log_normalizer, top_tokens
+from qcandle.tasks.generation.schemas import TypedSchema
 from qcandle.tasks.generation.settings import SamplingSettings
 from qcandle.text.decoder import Decoder
 from qcandle.text.tokenizer import Tokenizer
@@ -24,6 +29,16 @@ def _message_starts(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
     marks = [index for index, token in enumerate(prompt) if token in tokenizer.control_ids]
     pairs = zip(marks, [*marks[1:], len(prompt) + 2], strict=False)
     return [mark for mark, following in pairs if following > mark + 2 or prompt[mark] not in tokenizer.end_ids]
+
+
+def _parsed(text: str, schema: Any) -> Any:
+    """A class's validators may refuse what its schema allows."""
+    try:
+        return schema.adapter.validate_json(text) if isinstance(schema, TypedSchema) else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if isinstance(schema, TypedSchema):
+            log.warning("The answer is not valid for its class, so `parsed` is None: %s", error)
+        return None
 
 
 class Job(Request):
@@ -115,7 +130,9 @@ class Job(Request):
             prompt_logprobs=self.prompt_logprobs,
             end_logprob=self._end_logprob,
         )
-        return self.guide.completed(result)
+        result, schema = self.guide.completed(result), self._settings.json_schema
+        answered = schema is not None and result.finish_reason == "stop" and not result.stop
+        return replace(result, parsed=_parsed(result.content, schema)) if answered else result
 
     def _score(self, rows: np.ndarray) -> np.ndarray:
         """Takes the rows that predict tokens of the prompt, and returns the rest."""

@@ -32,10 +32,6 @@ class Marks:
         runs = enumerate(re.split(f"({MARK})", text))
         return [id for index, run in runs for id in ([self.token(run)] if index % 2 else spell(self.tokenizer, run))]
 
-    def within(self, text: str) -> "Marks":
-        """A copy with only the marks that `text` has."""
-        return Marks(self.tokenizer, {token: mark for token, mark in self.by_token.items() if mark in text})
-
     def _mark(self, token: int) -> str:
         if token not in self.by_token:
             code = max(map(ord, self.by_token.values()), default=FIRST - 1) + 1

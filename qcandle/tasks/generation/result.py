@@ -21,10 +21,7 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
-
-    @property
-    def arguments_json(self) -> str:
-        return json.dumps(self.arguments, ensure_ascii=False)
+    arguments_json: str = field(repr=False)
 
     def message(self, result: Any) -> dict[str, Any]:
         """The message that gives the model this call's result."""

@@ -3,7 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from qcandle.base import forking
+from qcandle.base.errors import SettingError
+
 Schema = dict[str, Any]
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 _LARGEST = 2**53 - 1  # llguidance holds bounds as doubles
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -12,6 +17,20 @@ _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "a
 _COMBINERS = ("$ref", "anyOf", "oneOf", "allOf")
 _OPENERS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 _PLAIN_FORMATS = ("path", "file-path", "directory-path", "binary", "password", "int32", "int64", "float", "double")
+
+
+class TypedSchema(Schema):
+    """The schema of a pydantic class, a dataclass, another type, or a function's arguments."""
+
+    @forking.postpones
+    def __init__(self, annotation: Any, name: str) -> None:
+        import pydantic
+
+        try:
+            self.adapter: Any = pydantic.TypeAdapter(annotation)
+            super().__init__(self.adapter.json_schema())
+        except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
+            raise SettingError(name, f"has no JSON schema: {str(error).splitlines()[0][:200]}") from None
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:
@@ -36,6 +55,51 @@ def resolved(root: Schema, reference: Any) -> Any:
             node = {str(index): item for index, item in enumerate(node)}
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node
+
+
+def followed(root: Schema, schema: Any) -> Schema:
+    """`schema`, or what it refers to."""
+    for _ in range(32):
+        if isinstance(schema, dict) and "$ref" in schema:
+            schema = resolved(root, schema["$ref"])
+    return schema if isinstance(schema, dict) else {}
+
+
+def member(root: Schema, key: str) -> Any:
+    """The schema of one property of an object."""
+    schema = followed(root, root)
+    properties = schema.get("properties")
+    return properties[key] if isinstance(properties, dict) and key in properties else schema.get("additionalProperties")
+
+
+def constants(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else []
+
+
+def type_names(value: Any) -> set[str]:
+    names = {str: "string", float: "number", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+    return {names[type(value)]} if type(value) in names else {"integer", "number"}
+
+
+def types(root: Schema, schema: Any) -> set[str]:
+    """The types of the values that `schema` may allow."""
+    found, seen, stack = set[str](), set[int](), [schema]
+    while stack:
+        node = followed(root, stack.pop())
+        if node and id(node) in seen:
+            continue
+        seen.add(id(node))
+        named: Any = node.get("type") if isinstance(node.get("type"), list) else [node.get("type")]
+        branches = [node[key] for key in _COMBINERS[1:] if isinstance(node.get(key), list) and node[key]]
+        if values := constants(node):
+            found = found.union(*map(type_names, values))
+        elif known := {name for name in TYPES if name in named}:
+            found |= known
+        elif branches:
+            stack += branches[0]
+        else:
+            found |= {"object"} if "properties" in node else {"array"} if "items" in node else set(TYPES)
+    return found or set(TYPES)
 
 
 def make_enforceable(schema: Schema) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 import re
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from qcandle.base.checks import checked_number
 from qcandle.base.errors import SettingError
 from qcandle.loaders.model_file import Metadata
+from qcandle.tasks.generation.schemas import TypedSchema
 
 # name: (kind, lowest, highest)
 NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -120,6 +122,10 @@ def _of_kind(kind: type, wanted: str) -> Callable[[str, Any], Any]:
 _flag, _mapping = _of_kind(bool, "true or false"), _of_kind(Mapping, "a dictionary (a JSON object)")
 
 
+def _schema(name: str, value: Any) -> Mapping[str, Any]:
+    return TypedSchema(value, name) if isinstance(value, type) or typing.get_origin(value) else _mapping(name, value)
+
+
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, Sequence) or not all(isinstance(each, str) and each for each in strings):
@@ -164,7 +170,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "stop": _strings,
     "logit_bias": _biases,
-    "json_schema": _mapping,
+    "json_schema": _schema,
     **dict.fromkeys(("strict", "ignore_eos"), _flag),
     **dict.fromkeys(("regex", "grammar"), _text),
     **dict.fromkeys(("choices", "bad_words"), _words),

@@ -1,0 +1,1 @@
+"""Requests to prompts, and tokens to typed events. Python, the terminal and each protocol are views of it."""
