@@ -15,7 +15,8 @@ from qcandle.kernels.cpu.rows import row_stride
 from qcandle.kernels.cpu.schedule import Step
 from qcandle.kernels.cpu.tables import Table, Tables, integers
 from qcandle.kernels.layout import STRIP
-from qcandle.program.ops import Activations, Elementwise, Norm, Op, Operand, Rope
+from qcandle.program import ops
+from qcandle.program.ops import Activations, Op, Operand, Rope
 from qcandle.program.program import Program
 from qcandle.program.state import StateLayout
 from qcandle.quant.tensor import Tensor
@@ -26,7 +27,9 @@ Count = Callable[[int, int, int], int]
 
 def _overwrites(op: Op) -> bool:
     """Whether its kernel may write over an input. A norm writes whole vectors, past the end of a ragged head."""
-    return isinstance(op, Elementwise) or (isinstance(op, Norm) and len(op.norm.weight) % STRIP == 0)
+    if isinstance(op, ops.Norm):
+        return len(op.norm.weight) % STRIP == 0
+    return isinstance(op, ops.Elementwise | ops.Convolution | ops.DecayingAverage)
 
 
 class Plan:

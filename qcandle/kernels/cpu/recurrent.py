@@ -87,8 +87,7 @@ def convolution(
         for tap, values in enumerate(inputs[1:]):
             k.store(target + tap * state_stride, values)
         k.store(out + place, total)
-        for rows in (x, out):
-            k.prefetch(rows + place + _AHEAD * row_stride(channels))
+        k.prefetch(x + place + _AHEAD * row_stride(channels))
 
 
 @Kernel
@@ -109,7 +108,7 @@ def decaying_average(
 
         now = joined(unit, key + k.load(bonus + offset, k.floats))
         k.store(out + place, now[0] / now[1])
-        for rows in (keys, values, out):
+        for rows in (keys, values):
             k.prefetch(rows + place + _AHEAD * row_stride(channels))
         for part, kept in enumerate(joined(unit - k.load(decay + offset, k.floats), key)):
             k.store(target + part * state_stride, kept)
@@ -170,12 +169,10 @@ def linear_attention(
                     bonuses + gate_offset, _triple_product(k, size, q + key_offset, bonus + key_head * (4 * size), key)
                 )
 
-        ahead = (token + 1).equals(k.load_row(spans, task // stripes, 2)[1]).where(4 * STRIPE * size, 0)
-
-        def update_row(index: Value) -> Value:
+        def update_row(index: Value, fetches: bool) -> Value:
             old = old_row(index)
-            for line in range(0, 4 * STRIPE, 64):  # the next task's stripe
-                k.prefetch(source + ahead + index * (4 * STRIPE) + line, 2)
+            for line in range(0, 4 * STRIPE * fetches, 64):  # the next task's stripe
+                k.prefetch(source + index * (4 * STRIPE) + (4 * STRIPE * size + line), 2)
             row = old * (k.load(decays + index * 4, F32) if rule.decays_by_key else kept)
             if rule.removal:
                 row = k.fma(removed, k.load(b + key_offset + index * 4, F32), row)
@@ -183,7 +180,11 @@ def linear_attention(
             k.store(target + index * (4 * STRIPE), row)
             return old if rule.delayed else row
 
-        result = _weighted_sum(k, size, q + key_offset, update_row)
+        end, output = k.load_row(spans, task // stripes, 2)[1], k.variable(value)
+        for fetches, condition in ((False, token + 1 < end), (True, token + 1 >= end)):
+            with k.when(condition):
+                output.value = _weighted_sum(k, size, q + key_offset, functools.partial(update_row, fetches=fetches))
+        result = output.value
         if heads.value_size % STRIPE == 0:
             k.store(out + value_offset, result)
         else:  # the columns past the head's end belong to another task
