@@ -220,7 +220,9 @@ class Engine:
         if feed.sequence.tokens and tokens and not self.causal:
             raise QcandleError("This model is bidirectional: it reads a whole text at once, and does not decode.")
         outputs = min(feed.outputs, len(tokens))
-        return replace(feed, tokens=tokens, outputs=outputs, extra=min(feed.extra, len(tokens) - outputs))
+        checked = Feed(**vars(feed))  # `replace` would take a hundredth of a small model's decode step
+        checked.tokens, checked.outputs, checked.extra = tokens, outputs, min(feed.extra, len(tokens) - outputs)
+        return checked
 
     def _batches(self, feeds: list[Feed]) -> list[list[tuple[int, int, int]]]:
         """The feeds cut to fit the backend's batches: each part is a feed's index and a range of its tokens."""

@@ -13,6 +13,7 @@ from qcandle.kernels.cpu.mapped import map_matrices
 from qcandle.kernels.cpu.matrix import Matrix, load_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
+from qcandle.kernels.cpu.threads import ThreadChoice
 from qcandle.program.ops import Op
 from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
@@ -50,6 +51,9 @@ class CpuBackend:
         for op in program.ops:
             lower(op, self._plan)
             self._owners += [op] * (len(self._plan.steps) - len(self._owners))
+        self._shape: tuple | None = None
+        phases = sum(step.waits and not step.follows for step in self._plan.steps)
+        self._choose_threads = ThreadChoice(program, self.layout, self.threads, phases)
         self._pool = Pool(self.isa, self.threads, self._plan.steps, self._plan.scratch)
         self._stop = weakref.finalize(self, self._pool.close)
         self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped, words)] if program.fill else []
@@ -58,29 +62,29 @@ class CpuBackend:
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows), len(batch.main_rows))
-        for name, values in (("token", batch.tokens), ("position", batch.positions), ("output", batch.output_rows)):
-            plan.indices[name][: len(values)] = values
-        plan.indices["main"][: sizes[2]] = batch.main_rows
-        plan.extents[:, 2] = sizes
-        for (rope, selected), angles in plan.angles.items():
-            positions = batch.rope_positions()[batch.output_rows if selected else slice(None)]
-            angles[: len(positions)] = rope.table(positions)
+        plan.indices["token"][: sizes[0]], plan.indices["position"][: sizes[0]] = batch.tokens, batch.positions
+        if self._shape != (shape := (sizes, batch.output_rows, batch.main_rows)):  # decoding repeats one
+            self._shape, plan.extents[:, 2] = None, sizes
+            plan.indices["output"][: sizes[1]], plan.indices["main"][: sizes[2]] = batch.output_rows, batch.main_rows
+            self._shape = shape
+        for angles in plan.angles.values():
+            angles.fill(batch)
         for value, given in batch.supplied(self.program.inputs, self._lookups).items():
             plan.buffer(value)[: sizes[value.selected], : value.width] = given
         for value, row, given in batch.image_rows(self.program):
             plan.buffer(value)[row : row + len(given), : value.width] = given
             plan.indices["token"][row : row + len(given)] = -1
+        threads = self._choose_threads(batch)
         counts = [
-            count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, self.threads)
+            count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, threads)
             for count in plan.counts.values()
         ]
         if self.timings is None:
-            self._pool.run(counts, self.threads)
+            self._pool.run(counts, threads)
         else:
             for index, (op, step) in enumerate(zip(self._owners, plan.steps, strict=True)):
-                self.timings[op, step.label] = self.timings.get((op, step.label), 0) + self._pool.run(
-                    counts, self.threads, index
-                )
+                seconds = self._pool.run(counts, threads, index)
+                self.timings[op, step.label] = self.timings.get((op, step.label), 0) + seconds
         outputs = self.program.outputs.items()
         return {name: plan.buffer(value)[: sizes[value.selected], : value.width].copy() for name, value in outputs}
 

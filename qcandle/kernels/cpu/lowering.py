@@ -8,7 +8,7 @@ import numpy as np
 from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linear, mapped, product, recurrent, rows
 from qcandle.kernels.cpu.panels import Encoding, encoding_for
 from qcandle.kernels.cpu.plan import Plan
-from qcandle.kernels.cpu.tables import SPARE_PARTIALS, AttentionTables, RecurrentTables
+from qcandle.kernels.cpu.tables import SPARE_PARTIALS, Angles, AttentionTables, RecurrentTables
 from qcandle.kernels.layout import SLAB, STRIP
 from qcandle.program import ops
 from qcandle.program.ops import Normalization, Projection
@@ -194,8 +194,8 @@ def _attention(op: ops.Attention, plan: Plan) -> None:
     tables, _ = plan.tables(AttentionTables, cache.group, op.causal, selected, heads.kv, heads.group, op.lookahead > 0)
     pairs, angles = len(op.rope.frequencies) if op.rope else 0, None
     if op.rope:
-        memory = plan.memory((op.rope, selected), 8 * pairs * plan.max_tokens)
-        angles = plan.angles[op.rope, selected] = memory.view(np.float32).reshape(-1, 2, pairs)
+        key = op.rope, selected
+        angles = plan.angles.setdefault(key, plan.angles.get(key) or Angles(plan.max_tokens, *key)).rows
     bias = None if op.bias is None else np.pad(op.bias, ((0, 0), (attention.BIAS_MARGIN,) * 2), "edge")
     biases, sinks = plan.vectors(bias, length := 1 if bias is None else bias.shape[1]), op.sinks is not None
     rotation = kv_cache.Rotation(pairs, bool(op.rope and op.rope.interleaved))

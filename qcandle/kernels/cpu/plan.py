@@ -13,7 +13,7 @@ from qcandle.kernels.cpu.blocks import Arena
 from qcandle.kernels.cpu.matrix import Matrix
 from qcandle.kernels.cpu.rows import row_stride
 from qcandle.kernels.cpu.schedule import Step
-from qcandle.kernels.cpu.tables import Table, Tables, integers
+from qcandle.kernels.cpu.tables import Angles, Table, Tables, integers
 from qcandle.kernels.layout import STRIP
 from qcandle.program import ops
 from qcandle.program.ops import Activations, Op, Operand, Rope
@@ -40,13 +40,14 @@ class Plan:
         self._numbers, self._held = program.plan_buffers(_overwrites), list[Any]()
         self._constants, self._row_step = Arena(), -1
         self._shared: dict[Hashable, np.ndarray] = {}
+        self._buffers: dict[int, np.ndarray] = {}
         self.steps: list[Step] = []
         self.scratch = linear.scratch_size(max_tokens)  # bytes for each thread
         # What the backend fills in for each batch. `extents` is the one group of a dense layer, for each value
         # of `Activations.selected`.
         self.indices = {name: integers(max_tokens) for name in ("token", "position", "output", "main")}
         self.extents = integers(3, 3)
-        self.angles: dict[tuple[Rope, int], np.ndarray] = {}  # for all the tokens, or the selected ones
+        self.angles: dict[tuple[Rope, int], Angles] = {}  # for all the tokens, or the selected ones
         self.counts: dict[Hashable, Count | Tables] = {}
 
     def reserve_scratch(self, size: int) -> None:
@@ -64,7 +65,9 @@ class Plan:
 
     def buffer(self, value: Activations) -> np.ndarray:
         """float32 [max tokens, padded width]"""
-        return self.rows(self._numbers[value], self.max_tokens, value.width)
+        if (number := self._numbers[value]) not in self._buffers:
+            self._buffers[number] = self.rows(number, self.max_tokens, value.width)
+        return self._buffers[number]
 
     def vectors(self, values: np.ndarray | None, length: int) -> np.ndarray:
         """float32 [vectors, padded length]. None gives one of zeros."""
