@@ -20,7 +20,7 @@ from pathlib import Path
 
 RELEASE = "0.3.38"
 RELEASES_2023 = ("0.1.48", "0.1.50", "0.1.78", "0.1.79")
-TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-imatrix")
+TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-imatrix", "llama-mtmd-cli")
 _AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qcandle import models
-from qcandle.api import resolve, usage
+from qcandle.api import mmproj, resolve, usage
 from qcandle.base import cache, system
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import quiet
@@ -84,6 +84,7 @@ def pull(model: str, threads: int | None = None) -> Entry:
     """Downloads and converts whatever running it would."""
     file = resolve.open_model(model, threads=threads)
     models.identify(file)
+    mmproj.fetch_tower(file, threads)
     held = {Path(path).resolve() for path in {tensor.origin.path for tensor in file.tensors.values() if tensor.origin}}
     for entry in entries():
         if entry.path.resolve() in held:

@@ -1,4 +1,4 @@
-"""Finds the vision tower of a model. Nothing here is imported or run until a chat has an image."""
+"""Finds the vision tower of a model. A chat with no image never comes here."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from qcandle.api import resolve
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.converter import mixes
+from qcandle.loaders import ollama_store
 from qcandle.loaders.gguf import read_gguf
 from qcandle.loaders.locate import canonical, split_quant
 from qcandle.loaders.model_file import ModelFile
@@ -56,7 +57,10 @@ def _in_folder(folder: Path, model: Path, mismatch: Mismatch) -> ModelFile | Non
             problems.append(error)
     if problems and not fitting:
         raise problems[0]
-    return fitting[_named_for(model.name, list(fitting))[0]] if fitting else None
+    if not fitting:
+        return None
+    log.info("Reading images with %s.", chosen := _named_for(model.name, list(fitting))[0])
+    return fitting[chosen]
 
 
 def _checked(file: ModelFile, model: str, mismatch: Mismatch) -> ModelFile:
@@ -69,9 +73,9 @@ def _of_checkpoint(folder: Path, model: ModelFile, threads: int | None) -> Model
     from qcandle.api.conversion import Conversion
 
     mix = next((name for name, id in mixes.FILE_TYPES.items() if id == model.metadata.get("general.file_type")), "")
-    mix = mixes.tower_mix(mix)
-    conversion = Conversion.of_tower(folder, mix)
-    return resolve.cached(folder, f"mmproj-{mix}", [folder], lambda: conversion, threads) if conversion else None
+    if not (conversion := Conversion.of_tower(folder, mixes.tower_mix(mix))):
+        return None
+    return resolve.cached(folder, mix, [folder], lambda: conversion, threads, resolve.TOWER)
 
 
 def _beside(model: ModelFile, mismatch: Mismatch, threads: int | None) -> ModelFile | None:
@@ -79,6 +83,8 @@ def _beside(model: ModelFile, mismatch: Mismatch, threads: int | None) -> ModelF
         return None
     if path.is_dir():
         return _of_checkpoint(path, model, threads)
+    if ollama := ollama_store.find(model.name):
+        return next(map(read_gguf, ollama.layers("projector")), None)
     if model.repository:
         from qcandle.loaders import hub
 
@@ -89,12 +95,25 @@ def _beside(model: ModelFile, mismatch: Mismatch, threads: int | None) -> ModelF
     return _in_folder(path.parent.parent, path, mismatch) if by_quant and not found_here else found_here
 
 
+def _may_have_tower(model: ModelFile) -> bool:
+    return any(model.metadata.get("general.architecture") in tower.readers for tower in vision.TOWERS.values())
+
+
+def fetch_tower(model: ModelFile, threads: int | None) -> None:
+    """Downloads or converts the model's tower, if it has one, so that images work offline."""
+    try:
+        if _may_have_tower(model):
+            _beside(model, lambda tower: None, threads)
+    except QcandleError as error:
+        log.warning("%s will not read images. %s", model.name, error)
+
+
 def open_tower(
     model: ModelFile, given: str | os.PathLike[str] | None, mismatch: Mismatch, threads: int | None
 ) -> ModelFile:
     """`given` is an mmproj file, or a checkpoint's folder."""
-    name, architecture = Path(model.name).name, model.metadata.get("general.architecture")
-    if not any(architecture in tower.readers for tower in vision.TOWERS.values()):
+    name = Path(model.name).name
+    if not _may_have_tower(model):
         file = None
     elif given is None:
         file = _beside(model, mismatch, threads)
@@ -105,5 +124,4 @@ def open_tower(
             f"{name} cannot read images: it has no vision tower. Use SmolVLM, Gemma 3, Gemma 4 or Qwen3.5, "
             "with its mmproj file beside it or given by --mmproj."
         )
-    log.info("Reading images with %s.", Path(file.name).name)
     return _checked(file, name, mismatch)

@@ -18,7 +18,7 @@ from qcandle.base.version import VERSION
 from qcandle.converter import source
 from qcandle.loaders import safetensors
 from qcandle.loaders.gguf import read_gguf
-from qcandle.loaders.locate import locate, model_name, repository_of, stable_folder
+from qcandle.loaders.locate import locate, model_name, repository_name, stable_folder
 from qcandle.loaders.model_file import Metadata, ModelFile
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_MIX = "Q8_0"
 
 CONVERTED = re.compile(r".*-(?P<mix>\w+)-[0-9a-f]{16}\.gguf")
+TOWER = ".mmproj.gguf"  # how the name of a converted vision tower ends
 
 _SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt", "*vocab*.txt", "additional_chat_templates/*")
 
@@ -63,7 +64,10 @@ def open_model(
         file = _converted(path, quant or DEFAULT_MIX, tokenizer, threads)
     else:
         file = source.open_source(path, tokenizer, **settings)
-    return ModelFile(os.fspath(model), file.metadata, file.tensors, path.absolute(), repository_of(model, path))
+    repository = repository_name(model) if "snapshots" in path.parts else None
+    return ModelFile(
+        os.fspath(model), file.metadata, file.tensors, path.absolute(), repository and repository.split(":")[0]
+    )
 
 
 def tokenizer_metadata(path: str | os.PathLike[str]) -> Metadata:
@@ -98,7 +102,8 @@ def conversion_prefix(folder: Path, mix: str, *others: Path) -> str:
 
 
 def conversion_files(path: Path) -> list[Path]:
-    return [path]
+    """With its vision tower's, if that has been needed."""
+    return [path, *path.parent.glob(f"{path.name.removesuffix('.gguf')[:-8]}{'?' * 8}{TOWER}")]
 
 
 def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | None, threads: int | None) -> ModelFile:
@@ -116,11 +121,12 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
 
 
 def cached(
-    folder: Path, mix: str, inputs: list[Path], prepare: "Callable[[], Conversion]", threads: int | None
-) -> ModelFile:
+    folder: Path, mix: str, inputs: list[Path], prepare: "Callable[[], Conversion]", threads: int | None,
+    ending: str = ".gguf",
+) -> ModelFile:  # fmt: skip
     """A checkpoint's conversion, which is made again if any of its `inputs` has changed. `mix` goes into its name."""
     name, prefix = model_name(folder), conversion_prefix(folder, mix, *inputs[1:])
-    path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}.gguf"
+    path = cache.folder() / "models" / f"{prefix}{cache.digest(_converter_state(), *map(_state, inputs))[:8]}{ending}"
     usage.note(path, folder.resolve())
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)
@@ -128,13 +134,14 @@ def cached(
     from qcandle.converter.writer import WriteError
 
     conversion = prepare()
-    log.info("Converting %s to %s. This happens once; `qcandle list` shows the result.", name, mix)
+    name = f"the vision tower of {name}" if ending == TOWER else name
+    log.info("Converting %s to %s. This happens once; `qcandle list` shows the result.", name, conversion.mix)
     try:
         conversion.write(conversion.lay_out(path), threads, overwrite=True)
     except WriteError as error:
         log.warning("%s Converting in memory instead; QCANDLE_CACHE moves the cache.", error)
         return conversion.result()
-    for stale in set(path.parent.glob(f"{prefix}*.gguf")) - {path}:
+    for stale in set(path.parent.glob(f"{prefix}{'?' * 8}{ending}")) - {path}:
         with contextlib.suppress(OSError):
             stale.unlink()
             usage.forget(stale)

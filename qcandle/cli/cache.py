@@ -13,7 +13,7 @@ from qcandle.cli.listing import table
 # QCANDLE_CACHE may be a folder that holds other things too, so only files named as we name them count.
 # The `.partial` files here are those that release 0.1.0 left.
 _LARGE = {
-    "models": re.compile(r".*-[0-9a-f]{16}\.gguf(\.\w+\.partial)?"),
+    "models": re.compile(r".*-[0-9a-f]{16}(\.mmproj)?\.gguf(\.\w+\.partial)?"),
     "repacked": re.compile(r".*(-[0-9a-f]{8}){3}\.bin"),
 }
 _ENTRY = re.compile(r"(\w+_)?[0-9a-f]{32}(\.[\d-]+\.partial)?")

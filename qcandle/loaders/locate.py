@@ -120,12 +120,6 @@ def _note_choice(name: str, files: list[str], chosen: str | None, converting: bo
         say("Using %s of %s: %s. It also has %s. Name one as %s:QUANT or :FILE.", taken, name, reason, listed, name)
 
 
-def repository_of(model: str | os.PathLike[str], path: Path) -> str | None:
-    """The repository in which `locate` found `path`, or None if `model` was a local path."""
-    match = _REPOSITORY.match(model) if isinstance(model, str) else None
-    return match[1] if match and f"models--{match[1].replace('/', '--')}" in path.parts[1:] else None
-
-
 def locate(
     model: str | os.PathLike[str],
     converting: bool = False,

@@ -117,7 +117,8 @@ def _family(file: ModelFile) -> type[Architecture]:
         raise QcandleError(f"{file.name} is not a model: it has no general.architecture. `qcandle inspect` lists it.")
     if "prism.hadamard.version" in general:
         raise QcandleError(f"{file.name} has a Hadamard rotation folded into its weights, which is not supported.")
-    name = general.text("general.architecture")
+    if (name := general.text("general.architecture")) == "clip":
+        raise QcandleError(f"{file.name} is a vision tower, not a model. Give its text model, and this with --mmproj.")
     if name not in ARCHITECTURES:
         raise QcandleError(
             f"{file.name} has the architecture {name[:80]!r}, which is not supported. "

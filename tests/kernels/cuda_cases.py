@@ -16,6 +16,7 @@ from qcandle.models.low_rank import Adapted, LowRank
 from qcandle.program import functions
 from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K
 from qcandle.runtime import devices
+from qcandle.runtime.embedded import Embeddings
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
 from tests.support import programs, tiny
@@ -150,6 +151,22 @@ def test_whole_family(architecture):
     file = tiny.tiny_model(architecture, "F16", vocabulary=programs.VOCABULARY, context=len(programs.TOKENS) // 2)
     program, _ = models.build(file, program=models.main_program(file))
     check(program, [20, 1, 3] if program.causal else [24], 5e-3, tokens=programs.TOKENS[:24])
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_embeddings_of_an_image(architecture):
+    """Gemma's see each other beyond a window's worth of keys, and Qwen's have coordinates."""
+    settings = {"rope.dimension_sections": np.int32([3, 3, 2, 0]), "rope.freq_base": 10.0}
+    file = tiny.tiny_model(architecture, width=32, hidden=32, heads=2, window=5, settings=settings)
+    program, rows = models.build(file)[0], np.random.default_rng(0).standard_normal((12, 32), np.float32)
+
+    def logits(backend):
+        engine, sequence = Engine(program, backend, 200), Sequence()
+        prompt = [1, 2, 3, *Embeddings("image", (3, 4), lambda: rows, engine).tokens(0), 4, 5]
+        steps = [Feed(Sequence(), [7]), Feed(sequence, prompt, len(prompt))], [Feed(sequence, [6])]
+        return np.concatenate([rows for feeds in steps for rows in engine.step(feeds)])
+
+    assert relative_error(logits(CudaBackend(program, device())), logits(ReferenceBackend(program))) < 3e-3
 
 
 def test_sequences_share_a_step_and_a_prefix():

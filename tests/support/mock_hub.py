@@ -39,7 +39,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         if hub.down:
             return None  # the connection closes unanswered
-        match = re.fullmatch(r"/(?:api/models/)?([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", unquote(urlsplit(self.path).path))
+        match = re.fullmatch(
+            r"/(?:api/models/)?([^/]+/[^/]+)(?:/resolve/\w+/(.+)|/revision/\w+)?", unquote(urlsplit(self.path).path)
+        )
         if not match or not (folder := hub.root / match[1]).is_dir():
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

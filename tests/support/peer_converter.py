@@ -26,6 +26,10 @@ def main(source, *paths):
     conversion.ModelBase.register_hparams_loader(lambda _: config["model_type"] == "nemotron_h")(lambda _: dict(config))
     for folder, output in zip(paths[::2], paths[1::2], strict=True):
         config = json.loads(Path(folder, "config.json").read_text())
+        if Path(output).name.startswith("mmproj"):  # the vision tower alone
+            sys.argv = ["convert", folder, "--outtype", "f16", "--outfile", output, "--mmproj"]
+            convert_hf_to_gguf.main()
+            continue
         model = conversion.get_model_class(config["architectures"][0])
         getattr(model, "Ministral3Model", model).set_vocab = set_vocab  # Mistral 3's converter delegates to that class
         tokenizer = {

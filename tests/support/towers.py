@@ -175,15 +175,20 @@ class Checkpoint:
             return inputs, [f"<|vision_start|>{token * count}<|vision_end|>" for count in counts]
         return inputs, [f"<|image>{token * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")]
 
-    def oracle(self, messages):
-        """The prompt's ids, with None for those of images, and transformers' logits for all of them."""
-        import torch
-
+    def prompt(self, messages):
+        """Its ids, and the model's other inputs."""
         parts = [part for message in messages if not isinstance(message["content"], str) for part in message["content"]]
         inputs, texts = self._inputs([part["image"] for part in parts if part["type"] == "image"])
         first, *rest = self.tokenizer.apply_chat_template(messages, tokenize=False).split(self.family.placeholder)
         prompt = first + "".join(image + text for image, text in zip(texts, rest, strict=False))
-        ids = torch.tensor([self.tokenizer.encode(prompt, add_special_tokens=False)])
+        return self.tokenizer.encode(prompt, add_special_tokens=False), inputs
+
+    def oracle(self, messages):
+        """The prompt's ids, with None for those of images, and transformers' logits for all of them."""
+        import torch
+
+        prompt, inputs = self.prompt(messages)
+        ids = torch.tensor([prompt])
         is_image = ids == ID[self.family.token]
         if self.family.model_type != "idefics3":
             inputs["token_type_ids" if self.family.model_type == "gemma3" else "mm_token_type_ids"] = is_image.long()

@@ -73,7 +73,7 @@ class Picture:
         except self._pillow.UnidentifiedImageError:
             known = ", ".join(_FORMATS)
             raise QcandleError(f"{self.name} is not in a known image format. Save it as one of {known}.") from None
-        except self._pillow.Image.DecompressionBombError:
+        except (self._pillow.Image.DecompressionBombError, self._pillow.Image.DecompressionBombWarning):
             raise QcandleError(f"{self.name} has more than {MOST_PIXELS:,} pixels. Scale it down.") from None
         except Exception as error:  # Pillow's decoders raise many kinds
             raise QcandleError(f"{self.name} is damaged or cut short ({error}). Save it again.") from None
