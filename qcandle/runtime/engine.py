@@ -170,12 +170,12 @@ class Engine:
         last = next(embedded.runs(tokens[stop - 1 : stop], self), None) if self._lookahead else None
         return range(stop - last.part.stop, stop + last.unfinished) if last and last.unfinished else range(stop, stop)
 
-    def trim(self) -> bool:
-        """Gives back the memory of the sequences that are gone, and says whether there was any."""
+    def trim(self, states: int = 0) -> bool:
+        """Gives back the memory of the sequences that are gone, but for some recurrent `states`. True if any was."""
         if self.encoder:
             self.encoder.trim()
         with self._lock:
-            return self.store.trim()
+            return self.store.trim(states)
 
     def close(self) -> None:
         with self._lock:
@@ -273,6 +273,8 @@ class Engine:
         if not self._recurrent:
             return []
         sequence.recurrent, targets = True, list[Block]()
+        oldest = min(start, end - feed.rollback)  # what this step will let go can serve it
+        sequence.recent = {length: block for length, block in sequence.recent.items() if length >= oldest}
         block = sequence.recent.get(start)
         for length in range(start, end):  # a state that is kept is not written over
             if block is None or length >= end - feed.rollback or (length > start and length in feed.checkpoints):

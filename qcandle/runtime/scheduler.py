@@ -23,6 +23,9 @@ SHARED_CHUNK = 64
 MOST_OUTPUTS = 128
 """Rows of logits that one request gets from a step, when its prompt is scored."""
 
+SPARE_STATES = 4
+"""Recurrent states that stay allocated between requests for the draft tokens, each of which needs one."""
+
 CHECKPOINT_INTERVAL = 1024
 """Recurrent state is also kept after every this many tokens."""
 
@@ -32,7 +35,7 @@ class Speculation(Protocol):
 
     def draft(self, request: Any, most: int) -> list[int]: ...
 
-    def observe(self, checked: int, produced: list[int]) -> None: ...
+    def observe(self, checked: int, produced: list[int], grew: bool) -> None: ...
 
 
 class Scheduler:
@@ -44,6 +47,7 @@ class Scheduler:
         self.running: list[Request] = []  # the oldest first
         self._usable_slots = slots  # fewer from when memory runs short until a request ends
         self._followers: dict[Request, tuple[Request, int]] = {}  # each waits until another has read a shared prefix
+        self._longest_draft = 0  # so far; a recurrent model's grows by a token at a time, as does its memory
         self._swept = 0  # the queue's length when it was last swept
         self._lock = threading.RLock()
         system.renew_lock_after_fork(self, threading.RLock)
@@ -103,10 +107,13 @@ class Scheduler:
         if request.unread > 1 or length == request.prompt_length or request.frugal:
             self._run({request: feed})
             return
-        draft = speculator.draft(request, self._engine.store.most_checkpoints or PAGE)  # each has a recurrent state
+        store, held = self._engine.store, self._engine.store.held
+        most = min(self._longest_draft + 1, store.most_checkpoints) if store.most_checkpoints else PAGE
+        draft = speculator.draft(request, most)
+        self._longest_draft = max(self._longest_draft, len(draft))
         draft = list(map(int, draft))  # one that is copied from an image is only its id
         self._run({request: replace(feed, tokens=feed.tokens + draft, outputs=1 + len(draft), rollback=len(draft))})
-        speculator.observe(len(draft), request.tokens[length:])
+        speculator.observe(len(draft), request.tokens[length:], store.held > held)
 
     def _run(self, feeds: dict[Request, Feed]) -> None:
         for request, feed in list(feeds.items()):
@@ -201,7 +208,8 @@ class Scheduler:
             with self._engine.lock:
                 self._engine.store.keep(request.release(), self.slots)
             if not (self.running or self.waiting):
-                self._engine.trim()
+                self._longest_draft = min(self._longest_draft, SPARE_STATES)
+                self._engine.trim(self._longest_draft)
         if len(self.waiting) >= 2 * self._swept + self.slots:  # requests that left the queue must not pile up in it
             for request in [request for request in self.waiting.copy() if request.done]:
                 self.waiting.remove(request)

@@ -72,11 +72,11 @@ class StateStore:
         if self._storage:
             self.prefixes.keep(sequence, most_sequences, self.budget() // _CACHE_SHARE)
 
-    def trim(self) -> bool:
-        """Frees the spares, and says whether there were any."""
+    def trim(self, states: int = 0) -> bool:
+        """Frees the spares, but for so many recurrent `states`, and says whether there were any."""
         before, others = self.held, [trim() for trim in self.dependents]
         for group, spares in self._collect().items():
-            while spares and self._storage:
+            while len(spares) > states * (group == RECURRENT) and self._storage:
                 self._storage.free(spares.pop())
                 self.held -= self._layout.block_bytes[group]
         self._room = None

@@ -199,3 +199,10 @@ def test_damaged_weights_are_named(tmp_path, text, name, factor, message):
     with pytest.raises(QcandleError, match=message):
         qcandle.convert(path, tmp_path / "out.gguf", "Q4_0", calibration_text=text)
     assert sorted(os.listdir(tmp_path)) == ["source.gguf", "text.txt"]
+
+
+def test_a_budget_treats_a_head_for_multi_token_prediction_as_a_layer(tmp_path, text):
+    path = source(tmp_path, "qwen35", layers=3, settings={"nextn_predict_layers": 1})
+    fitted = read_gguf(qcandle.convert(path, tmp_path / "fitted.gguf", bits=7.5, calibration_text=text)).tensors
+    last, head = ([each for name, each in fitted.items() if name.startswith(f"blk.{layer}.")] for layer in (1, 2))
+    assert abs(bits_per_weight(head) - bits_per_weight(last)) < 1.2 and bits_per_weight(head) > 5.5

@@ -76,17 +76,26 @@ class Speculator:
         self._proposed = self._clock()
         return [drafted.token for drafted in self._chosen.draft[:count]] if self._chosen else []
 
-    def observe(self, checked: int, produced: list[int]) -> None:
-        """Learns from a step that was fed `checked` draft tokens."""
+    def observe(self, checked: int, produced: list[int], grew: bool = False) -> None:
+        """Learns from a step that was fed `checked` draft tokens.
+
+        One that `grew` the memory for state, as the first with each length of draft does in a recurrent model, also
+        faulted that in. That says nothing of later steps, so it uses up credit but causes no pause.
+        """
         if not produced:  # it failed, or the text has ended
             return
         plain = self._costs.plain or 1.0
-        spent = cost = self._costs.record(checked, self._clock() - self._proposed)
+        seconds = self._clock() - self._proposed
+        spent = cost = self._costs.ratios[checked] if checked and grew else self._costs.record(checked, seconds)
         for record in self._records:
+            if record.draft and not record.rates:
+                record.seconds = 0.0  # its first draft faults its buffers in
             record.learn(produced)
             gain = (len(produced) - cost) * (record is self._chosen) - record.seconds / plain
             gain += len(produced) * ALLOWANCE / len(self._records)
             record.credit, spent = max(-_DEBT, min(record.credit + gain, _RESERVE)), spent + record.seconds / plain
+        if grew and (chosen := self._chosen):
+            chosen.credit = min(chosen.credit, max(chosen.credit + cost - seconds / plain, _CAUTION))
         self._tokens, self._time = 0.95 * self._tokens + len(produced), 0.95 * self._time + spent
 
     def _draft(self, record: _Record, job: Job, most: int, speed: float) -> tuple[float, int]:

@@ -7,7 +7,7 @@ LONGEST = 15
 """Draft tokens in a step."""
 
 _GUESS = 0.12  # the cost of one more token, where none was measured
-_MEMORY = 400  # steps after which a measured cost is in doubt
+_MEMORY = 128  # steps after which a measured cost is in doubt
 _REFRESH = 64  # steps after which a plain one is timed again
 _DRIFT = 256  # tokens by which the length of the text may change before that is needed at once
 
@@ -58,7 +58,7 @@ class StepCosts:
 
     @staticmethod
     def _guessed(samples: dict[int, deque[float]]) -> list[float]:
-        """One timing counts for half, since the first step of a size also faults its memory in."""
+        """A single timing counts for half."""
         costs = [1.0]
         for size in range(1, _size(LONGEST) + 1):
             guess, measured = costs[-1] + _GUESS * (1 if size < 8 else 4), samples.get(size, ())
