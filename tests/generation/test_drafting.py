@@ -113,6 +113,7 @@ def test_its_state_is_freed_with_the_cached_prefix_and_when_memory_is_short(load
     model = only_head(load(path, speculation=True))
     store, own = model._loaded.engine.store, model._loaded.drafters[0].engine.store
     expected = model.generate(PROMPT, max_tokens=40, seed=0).tokens
+    assert store.trim() == bool(store.most_checkpoints)  # the spare recurrent states
     assert sum(block.size for block in store.prefixes._idle[0].blocks()) == store.held + own.held > store.held
     assert store.prefixes.evict() and store.trim() and own.held == 0
     own.limit = 0
