@@ -83,7 +83,7 @@ def raw_gguf(metadata, tensors=(), version=3, alignment=32):
             return struct.pack(f"<II{count}", 9, {"f": 6, "i": 5}[value.dtype.kind], len(value)) + value.tobytes()
         return struct.pack("<If", 6, value) if isinstance(value, float) else struct.pack("<II", 4, value)
 
-    header, body = struct.pack(f"<4sI2{count}", b"GGUF", version, len(tensors), len(metadata)), b""
+    header, body = struct.pack(f"<4sI2{count}", b"GGUF", version, len(tensors), len(metadata)), bytearray()
     header += b"".join(text(key) + typed(value) for key, value in metadata.items())
     for name, shape, id, data in tensors:
         header += text(name) + struct.pack(f"<I{len(shape)}{count}IQ", len(shape), *shape[::-1], id, len(body))
