@@ -55,7 +55,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(path):
-    with qcandle.load(path, "cpu", context=64) as model:
+    with qcandle.load(path, "cpu", context=64, speculation=False) as model:
         yield model
 
 
@@ -82,10 +82,10 @@ def test_the_prompt_and_the_output_each_have_the_whole_context(model):
 
 def test_lookup_drafts_from_the_prompt(path, model):
     prompt = "summarize: The tower, which is 324 metres tall, was the tallest building in the world until 1930."
-    with qcandle.load(path, "cpu", speculation=False) as plain:
-        expected = plain.generate(prompt)
-    steps = record_steps(eager(model))
-    assert model.generate(prompt).tokens == expected.tokens
+    expected = model.generate(prompt)
+    with qcandle.load(path, "cpu") as drafting:
+        steps = record_steps(eager(drafting))
+        assert drafting.generate(prompt).tokens == expected.tokens
     assert len(steps) < len(expected.tokens)
 
 
