@@ -13,7 +13,7 @@ from qcandle.tasks.generation.draft_logits import DraftLogits
 from qcandle.tasks.generation.drafters import Drafter, DraftToken
 from qcandle.tasks.generation.job import Job
 
-PROMPT_ALLOWANCE = 0.015  # of the time to read a prompt, which a head may add
+PROMPT_ALLOWANCE = 0.01  # of a prompt's multiplications, which a head may add. In time that is about 1.5%
 _BACKLOG = 32  # hidden states that a head always gets of a prompt, and that wait for it while it is not drafting
 
 
@@ -78,7 +78,7 @@ class MtpHead(_Network):
     """Its state is part of the model's sequence, so it is cached, shared and evicted with that.
 
     To give it a prompt's hidden states, the model must finish its last layer for tokens that want no logits. The head
-    therefore reads only as much of a prompt's end as `PROMPT_ALLOWANCE` pays for, which is all in a deep model.
+    therefore reads only as much of a prompt's end as `PROMPT_ALLOWANCE` pays for.
     """
 
     def __init__(self, engine: Engine, vocabulary: int, model: Engine) -> None:

@@ -89,7 +89,7 @@ class Speculator:
         spent = cost = self._costs.ratios[checked] if checked and grew else self._costs.record(checked, seconds)
         for record in self._records:
             if record.draft and not record.rates:
-                record.seconds = 0.0  # its first draft faults its buffers in
+                record.seconds = min(record.seconds, plain / 3)  # its first draft faults its buffers in
             record.learn(produced)
             gain = (len(produced) - cost) * (record is self._chosen) - record.seconds / plain
             gain += len(produced) * ALLOWANCE / len(self._records)
