@@ -9,7 +9,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
@@ -37,7 +37,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(10_000)  # at the default of 700, start-up spends 3% of its time finding no garbage
     arguments = sys.argv[1:] if argv is None else [*argv]  # in this package, `list` is a command
-    return guarded(lambda: _dispatch(arguments))
+    return guarded(lambda: _dispatch(arguments, own_process=argv is None))
 
 
 def guarded(action: Callable[[], object]) -> int:
@@ -76,14 +76,26 @@ def _prefer_utf8(stream: io.TextIOWrapper) -> None:
     stream.reconfigure(encoding=None if keep else "utf-8", errors="replace")
 
 
-def _dispatch(arguments: list[str]) -> None:
+@contextlib.contextmanager
+def _never_collected() -> Iterator[None]:
+    """What imports make lasts as long as the process, so the garbage collector need not ever look at it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _dispatch(arguments: list[str], own_process: bool) -> None:
     parser = argparse.ArgumentParser(prog="qcandle", description="Convert, run and benchmark quantized GGUF models.")
     parser.add_argument("--version", action="version", version=f"qcandle {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if arguments[:1] == [name]:  # only the chosen command pays for its imports
-            module = importlib.import_module(f"{__name__}.{name}")
+            with _never_collected() if own_process else contextlib.nullcontext():
+                module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     args = parser.parse_args(arguments or ["--help"])
     module.run(args)

@@ -1,7 +1,7 @@
 """What steps that verify draft tokens cost on this machine, in plain decode steps, learned from their timings."""
 
-import statistics
 from collections import deque
+from collections.abc import Collection
 
 LONGEST = 15
 """Draft tokens in a step."""
@@ -53,7 +53,7 @@ class StepCosts:
             self.ratios = self._guessed(self._samples)
             for count in range(1, LONGEST + 1):
                 measured = self._samples.get(_size(count))
-                self._worst[count] = statistics.median_low(measured) if measured else self._worst[count - 1] + 1
+                self._worst[count] = _median(measured) if measured else self._worst[count - 1] + 1
         return cost
 
     @staticmethod
@@ -62,8 +62,13 @@ class StepCosts:
         costs = [1.0]
         for size in range(1, _size(LONGEST) + 1):
             guess, measured = costs[-1] + _GUESS * (1 if size < 8 else 4), samples.get(size, ())
-            costs.append(statistics.median_low(measured) if len(measured) > 1 else statistics.fmean([guess, *measured]))
+            costs.append(_median(measured) if len(measured) > 1 else (guess + sum(measured)) / (1 + len(measured)))
         return [min(costs[_size(checked) :]) for checked in range(LONGEST + 1)]
+
+
+def _median(samples: Collection[float]) -> float:
+    """The lower one. Importing `statistics` would slow every start."""
+    return sorted(samples)[(len(samples) - 1) // 2]
 
 
 def _size(checked: int) -> int:
