@@ -97,7 +97,11 @@ def _dispatch(arguments: list[str], own_process: bool) -> None:
             with _never_collected() if own_process else contextlib.nullcontext():
                 module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
-    args = parser.parse_args(arguments or ["--help"])
+    args, unknown = parser.parse_known_args(arguments or ["--help"])
+    if unknown and arguments[0] not in COMMANDS:
+        parser.error(f"{arguments[0]} must follow the command")
+    if unknown:  # a mistake, or a plain argument that a flag parts from the others
+        args = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
     module.run(args)
 
 

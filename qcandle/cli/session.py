@@ -3,22 +3,18 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qcandle.api.conversation import ChatRequest, Completion, Conversation, SamplingSettings
-from qcandle.base import atomic
-from qcandle.base.errors import QcandleError
+from qcandle.base.errors import ContextError, QcandleError
 from qcandle.base.report import log
-from qcandle.base.text_files import json_value, read_text
-from qcandle.cli import keyboard, streams
+from qcandle.cli import attachments, keyboard, streams, transcripts
+from qcandle.cli.chat_model import ChatModel
 from qcandle.cli.options import SAMPLING
-from qcandle.text import images
-
-Messages = list[dict[str, Any]]
+from qcandle.cli.transcripts import Autosave, Messages
 
 SETTABLE = ("max_tokens", *SAMPLING, "stop")
 
@@ -26,8 +22,10 @@ HELP = {
     "/help": "show this",
     "/clear": "start again, keeping the system prompt",
     "/system [TEXT]": "show or set the system prompt; /system off removes it",
-    "/image FILE": "show a picture with the next message",
+    "/attach FILE": "send a text file or a picture with the next message",
+    "/undo": "take back the attachments, or else the last message and its answer",
     "/retry": "answer the last message again",
+    "/model [NAME]": "list the models, or go on with another",
     "/set [NAME VALUE]": "show or change a setting; the value default resets it",
     "/save FILE": "write the conversation as a JSON list of OpenAI messages",
     "/load FILE": "continue a saved conversation",
@@ -38,18 +36,28 @@ KEYS = 'For several lines press Alt-Enter, end a line with \\, or enclose them i
 
 
 class Session:
-    def __init__(
-        self, conversation: Conversation, changes: dict[str, Any], system: str | None, shown: Messages
-    ) -> None:
-        self._images = shown  # for the next question
-        self._conversation, self._changes = conversation, changes
-        self._messages: Messages = [{"role": "system", "content": system}] if system else []
+    """If it `saves`, that happens after every change."""
+
+    def __init__(self, model: ChatModel, changes: dict[str, Any], messages: Messages, saves: bool) -> None:
+        self.attached: Messages = []  # parts of the next question
+        self._model, self._changes, self._messages = model, changes, messages
+        self._autosave = Autosave() if saves else None
         self._last: Completion | None = None
 
+    @property
+    def _conversation(self) -> Conversation:
+        return self._model.conversation
+
     def ask(self, question: str) -> Completion:
-        shown, self._images = self._images, []
-        content = [*shown, {"type": "text", "text": question}] if shown else question
+        content = [*self.attached, {"type": "text", "text": question}] if self.attached else question
         return self._answer([*self._messages, {"role": "user", "content": content}], self._settings())
+
+    def _update(self, messages: Messages, last: Completion | None = None, new: bool = False) -> None:
+        """A `new` conversation leaves the file of the one before it."""
+        self._messages, self._last = messages, last
+        self._autosave = self._autosave and (Autosave() if new else self._autosave)
+        if self._autosave and any(message["role"] != "system" for message in messages):
+            self._autosave.write(self._model.location, messages)
 
     def command(self, line: str) -> None:
         name, argument = (*line.split(maxsplit=1), "")[:2]
@@ -58,7 +66,10 @@ class Session:
             "/?": self._help,
             "/clear": self._clear,
             "/system": self._system,
-            "/image": self._image,
+            "/attach": self._attach,
+            "/image": self._attach,
+            "/undo": self._undo,
+            "/model": self._switch,
             "/retry": self._retry,
             "/set": self._set,
             "/save": self._save,
@@ -79,19 +90,17 @@ class Session:
         self._conversation.render(self._request([{"role": "user", "content": "Hello"}], self._settings()))
 
     @keyboard.echo_off()
-    def _answer(self, messages: Messages, settings: SamplingSettings) -> Completion:
+    def _answer(self, messages: Messages, settings: SamplingSettings, retrying: bool = False) -> Completion:
         """An error leaves the conversation as it was. After Ctrl-C it has as much of the answer as there is."""
         (reply,) = self._conversation.replies(self._request(messages, settings))
         job = reply.job
-        write = streams.write_plain
-        if sys.stdout.isatty() and not settings.constraint:
-            from qcandle.cli.markdown import write_markdown as write
         try:
             with contextlib.closing(streams.pieces(reply)) as stream:
-                write(stream)
+                streams.writer(markdown=not settings.constraint)(stream)
         finally:
             if (result := job.so_far()).content or (job.done and not job.error):
-                self._messages, self._last = [*messages, {"role": "assistant", "content": result.content}], result
+                self.attached = self.attached if retrying else []
+                self._update([*messages, {"role": "assistant", "content": result.content}], result)
         streams.note_limit(job.result(), self._conversation.context)
         return job.result()
 
@@ -102,29 +111,50 @@ class Session:
         log.info("%s\n%s", "\n".join(f"  {usage:20}{summary}" for usage, summary in HELP.items()), KEYS)
 
     def _clear(self, _: str) -> None:
-        self._messages, self._last, self._images = self._system_messages(), None, []
+        self.attached = []
+        self._update(self._system_messages(), new=True)
         log.info("Cleared the conversation.")
 
     def _system(self, text: str) -> None:
         current = self._system_messages()
         if text:
-            self._messages[: len(current)] = [] if text == "off" else [{"role": "system", "content": text}]
+            system = [] if text == "off" else [{"role": "system", "content": text}]
+            self._update([*system, *self._messages[len(current) :]], self._last)
             current = self._system_messages()
         log.info("%s", f"System prompt: {current[0]['content']}" if current else "There is no system prompt.")
 
-    def _image(self, name: str) -> None:
-        if not name.strip("'\""):
-            raise QcandleError("/image needs a file, as in /image photo.jpg.")
-        part = image_part(_path(name, "/image"))
-        self._conversation.prompt(self._request([{"role": "user", "content": [part]}], self._settings()))  # fails now
-        self._images.append(part)
-        log.info("The image goes with your next message.")
+    def _attach(self, name: str) -> None:
+        parts = [*self.attached, attachments.file_part(_path(name, "/attach", "notes.txt"))]
+        alone = [*self._system_messages(), {"role": "user", "content": parts}]
+        tokens = len(self._conversation.prompt(self._request(alone, self._settings())))
+        if tokens >= self._conversation.context:
+            raise ContextError(tokens, self._conversation.context)
+        self.attached = parts
+        log.info("It goes with your next message, which has %d tokens so far.", tokens)
 
-    def _retry(self, _: str) -> None:
+    def _last_question(self, verb: str) -> int:
         turns = [index for index, message in enumerate(self._messages) if message["role"] == "user"]
         if not turns:
-            raise QcandleError("There is nothing to retry. Send a message first.")
-        self._answer(self._messages[: turns[-1] + 1], replace(self._settings(), seed=None))  # or it would not differ
+            raise QcandleError(f"There is nothing to {verb}. Send a message first.")
+        return turns[-1]
+
+    def _undo(self, _: str) -> None:
+        if self.attached:
+            self.attached = []
+            log.info("Took back the attachments.")
+        else:
+            self._update(self._messages[: self._last_question("undo")])
+            log.info("Took back the last message and its answer.")
+
+    def _retry(self, _: str) -> None:
+        settings = replace(self._settings(), seed=None)  # or it would not differ
+        self._answer(self._messages[: self._last_question("retry") + 1], settings, retrying=True)
+
+    def _switch(self, name: str) -> None:
+        if name:
+            self._model.switch(name.strip("'\""))
+            self._update(self._messages)
+        log.info("Chatting with %s.%s", self._model.name, "" if name else self._model.others())
 
     def _set(self, argument: str) -> None:
         names: tuple[str, ...] = SETTABLE
@@ -142,22 +172,16 @@ class Session:
         log.info("%s", "\n".join(f"  {name:20}{json.dumps(getattr(settings, name))}" for name in names))
 
     def _save(self, name: str) -> None:
-        path = _path(name, "/save")
-        if path.exists() and not _holds_messages(path):
-            raise QcandleError(f"{path} exists and is not a saved conversation. Choose another name.")
-        try:
-            text = json.dumps(self._messages, indent=2, ensure_ascii=False) + "\n"
-            atomic.write_bytes(path, text.encode(errors="replace"))
-        except OSError as error:
-            raise QcandleError(f"Cannot write {path}: {error.strerror}. Choose another name.") from None
+        transcripts.save(path := _path(name, "/save"), self._messages)
         log.info("Saved %d messages to %s.", len(self._messages), path)
 
     def _load(self, name: str) -> None:
         path = _path(name, "/load")
-        messages = _read_messages(path)
+        messages = transcripts.read(path)
         if any(message["role"] != "system" for message in messages):
             self._conversation.render(self._request(messages, self._settings(), truncate=False))
-        self._messages, self._last = messages, None
+        self._update(messages, new=True)
+        transcripts.show(messages)
         log.info("Loaded %d messages from %s.", len(messages), path)
 
     def _stats(self, _: str) -> None:
@@ -167,29 +191,7 @@ class Session:
         log.info("%s\nContext: %d of %d tokens.", streams.timings(self._last), used, context)
 
 
-def image_part(name: str | Path) -> dict[str, Any]:
-    """It holds the file's bytes, so a saved conversation needs no other file."""
-    from qcandle.tasks.images.decoding import Picture
-
-    data = images.read_file(Path(name))
-    Picture(data, str(name)).rgb()  # so that an error names the file
-    return images.as_data_url(data, name)
-
-
-def _path(name: str, command: str) -> Path:
+def _path(name: str, command: str, example: str = "chat.json") -> Path:
     if not name.strip("'\""):
-        raise QcandleError(f"{command} needs a file, as in {command} chat.json.")
+        raise QcandleError(f"{command} needs a file, as in {command} {example}.")
     return Path(os.path.expanduser(name.strip("'\"")))
-
-
-def _read_messages(path: Path) -> Messages:
-    messages = json_value(read_text(path), path)
-    if isinstance(messages, list) and all(isinstance(item, dict) and "role" in item for item in messages):
-        return messages
-    raise QcandleError(f'{path} is not a conversation. It should be a JSON list of {{"role": ..., "content": ...}}.')
-
-
-def _holds_messages(path: Path) -> bool:
-    with contextlib.suppress(QcandleError):
-        return path.stat().st_size == 0 or (path.stat().st_size < 1 << 26 and _read_messages(path) is not None)
-    return False

@@ -46,6 +46,15 @@ def pieces(reply: Reply) -> abc.Generator[tuple[str, str], None, None]:
                 yield (event.text, "") if isinstance(event, Reasoning) else ("", event.text)
 
 
+def writer(markdown: bool) -> Callable[[Iterator[tuple[str, str]]], None]:
+    """Markdown is rendered only on a terminal."""
+    if not (markdown and sys.stdout.isatty()):
+        return write_plain
+    from qcandle.cli.markdown import write_markdown
+
+    return write_markdown
+
+
 def write_plain(stream: Iterator[tuple[str, str]]) -> None:
     """Thinking goes to standard error, so that standard output has only the result. Both end with a newline."""
     ends = {sys.stderr: "\n", sys.stdout: ""}

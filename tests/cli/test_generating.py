@@ -119,3 +119,11 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(tmp_path, event, code, message):
             assert (process.wait(30), process.stderr.read().strip()) == (code, message)
         finally:
             process.kill()
+
+
+def test_a_question_is_a_plain_argument(command, path, monkeypatch):
+    expected = command("chat", path, "-p", "Why so?", "-n", 5, "--seed", 1)[:2]
+    assert command("chat", path, "-n", 5, "Why so?", "--seed", 1)[:2] == expected
+    monkeypatch.setattr("qcandle.cli.chat.DEFAULT_MODEL", str(path))
+    assert command("chat", "Why so?", "-n", 5, "--seed", 1)[:2] == expected
+    assert "does not exist" in command("chat", "my model.gguf", "-p", "Why?")[2]

@@ -41,7 +41,7 @@ class Terminal:
 def terminal(path, *flags, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"}
     environment |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "PYTHONUTF8": "1"} | variables
-    arguments = ["-m", "qcandle", "chat", str(path), "-t", "1", *flags]
+    arguments = ["-m", "qcandle", "chat", *[str(path)][: "--resume" not in flags], "-t", "1", *flags]
     with pexpect.spawn(sys.executable, arguments, env=environment, encoding="utf-8", dimensions=(24, 200)) as child:
         yield Terminal(child, path.parent)
         child.sendeof()
@@ -191,3 +191,33 @@ def test_blocks_are_finished_only_once_nothing_can_change_them():
 def test_rendering_keeps_what_markdown_would_swallow(capsys):
     write_markdown(("", piece) for piece in ["A vector<int>\n", "next\x1b[2J line"])
     assert [line.strip() for line in capsys.readouterr().out.strip().splitlines()] == ["A vector<int>", "next[2J line"]
+
+
+def test_attaching_and_undoing(chat, tmp_path):
+    (notes := tmp_path / "my notes.md").write_bytes("caf\u00e9\r\n```\r\n".encode("utf-8-sig"))
+    (long := tmp_path / "long.txt").write_text("x" * 2000)
+    assert "context holds 1000" in chat.type(f"/attach {long}\r") and "not a file" in chat.type("/attach absent\r")
+    chat.type(f"/attach '{notes}'\r")
+    chat.type("First\r")
+    chat.type(f"/attach {notes}\r")
+    assert "attachments" in chat.type("/undo\r")
+    chat.type("Second\r")
+    texts = ["my notes.md:\n````\ncaf\u00e9\n```\n````\n", "First"]
+    first = user([{"type": "text", "text": text} for text in texts])
+    assert chat.messages()[-4:] == [first, ANSWER, user("Second"), ANSWER]
+    chat.type("/undo\r")
+    assert chat.messages()[-2:] == [first, ANSWER]
+
+
+def test_another_model_goes_on_and_the_conversation_is_resumed_with_it(path, tmp_path):
+    other = scripted_model(tmp_path / "other.gguf", ["Different."])
+    bare = scripted_model(tmp_path / "bare.gguf", ["x"], metadata={"tokenizer.chat_template": None})
+    with terminal(path) as chat:
+        chat.type("One\r")
+        assert "does not exist" in chat.type("/model absent\r") and "no chat template" in chat.type(f"/model {bare}\r")
+        assert "Chatting with model" in chat.type("/model\r") and "Bold" in chat.type("/retry\r")
+        chat.type(f"/model {other}\r")
+        assert "Different." in chat.type("Two\r")
+    with terminal(path, "--resume") as chat:
+        assert re.search(r"(?s)with other.*>>> One.*Bold.*>>> Two.*Different", chat.child.before)
+        assert [message["content"] for message in chat.messages()] == ["One", ANSWER["content"], "Two", "Different."]
