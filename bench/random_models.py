@@ -94,13 +94,15 @@ def _tensor(format: Format, shape: tuple[int, ...], seed: int) -> Tensor:
     return Tensor(format, shape, lambda start, stop: _rows(format, shape[-1])[order[start:stop]])
 
 
-def random_model(name: str, mix: str = "Q4_K_M", layers: int | None = None, head: bool = False) -> ModelFile:
+def random_model(
+    name: str, mix: str = "Q4_K_M", layers: int | None = None, head: bool = False, vocabulary: int | None = None
+) -> ModelFile:
     """Every matrix of the thin model has the one tensor type `mix`. A `head` is for multi-token prediction."""
     architecture, sizes, more = SHAPES[name]
     values = (
         dict(zip(_KEYS, sizes, strict=True)) | more | {"context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5}
     )
-    values["block_count"] = layers or values["block_count"]
+    values["block_count"], values["vocab_size"] = layers or values["block_count"], vocabulary or values["vocab_size"]
     if head:
         values |= {"block_count": values["block_count"] + 1, "nextn_predict_layers": 1}
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}

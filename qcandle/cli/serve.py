@@ -1,4 +1,4 @@
-"""`qcandle serve`: an OpenAI-compatible HTTP API."""
+"""`qcandle serve`: an HTTP API in the forms of OpenAI and Anthropic."""
 
 import argparse
 import importlib.util
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8080, help="0 takes any free port (default: 8080)")
-    add("--api-key", metavar="KEY", help="require this bearer token (default: $QCANDLE_API_KEY)")
+    add("--api-key", metavar="KEY", help="require this key (default: $QCANDLE_API_KEY)")
     add("--allow-origin", action="append", default=[], metavar="URL", help="let web pages from here call; * is all")
     add("--parallel", type=int, default=8, metavar="N", help="sequences decoded together (default: 8)")
     add("--queue", type=int, default=64, metavar="N", help="sequences that may wait; more get a 429 (default: 64)")
@@ -46,8 +46,11 @@ def run(args: argparse.Namespace) -> None:
         raise QcandleError(f"The server needs {' and '.join(missing)}. Run: pip install 'qcandle[server]'")
     from qcandle.server import hosting
     from qcandle.server.app import Access
+    from qcandle.server.models import OneModel, ServedModel
+    from qcandle.server.service import Service
 
     changes, queue = options.setting_changes(args), checked_number("--queue", args.queue, int, 0)
     access = Access(_api_key(args.api_key), [url.rstrip("/") for url in args.allow_origin])
     with hosting.listen(args.host, args.port) as listener, options.load_model(args, args.model) as model:
-        hosting.serve(listener, model, changes, access, args.parallel, queue)
+        models = OneModel(ServedModel(model.name, model, changes))
+        hosting.serve(listener, Service(models, args.parallel, queue), access)

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP API over the scheduler."""
+"""An HTTP API in the forms of OpenAI and Anthropic."""

@@ -6,7 +6,8 @@ import json
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from qcandle.server.errors import describe
+from qcandle.server.errors import ErrorForm, Failure, openai_error
+from qcandle.server.routes import error_form
 
 TIMEOUT = 10.0
 """Seconds that a request may take to arrive."""
@@ -51,12 +52,13 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
             self._schedule_check()
         elif not self.transport.is_closing():
             if self._begun:
-                self.transport.write(_timeout_response())
+                form = error_form(cycle.scope) if cycle and not cycle.response_complete else openai_error
+                self.transport.write(_timeout_response(form))
             self.transport.close()
 
 
-def _timeout_response() -> bytes:
+def _timeout_response(form: ErrorForm) -> bytes:
     message = f"The request stalled for {TIMEOUT:g} seconds before it was complete. Check its Content-Length."
-    body = json.dumps(describe(HTTPException(408, message))[1]).encode()
+    body = json.dumps(form(Failure.of(HTTPException(408, message)))).encode()
     headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
     return f"HTTP/1.1 408 Request Timeout\r\n{headers}\r\n\r\n".encode() + body

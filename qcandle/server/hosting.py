@@ -4,16 +4,14 @@ import asyncio
 import ipaddress
 import signal
 import socket
-from typing import Any
 
 import uvicorn
 
-from qcandle.api.loaded import LoadedModel
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.server.app import Access, App
 from qcandle.server.connection import Connection
-from qcandle.server.worker import Worker
+from qcandle.server.service import Service
 
 GRACE = 3
 """Seconds that requests get to finish after SIGTERM or Ctrl-C."""
@@ -34,18 +32,13 @@ def announce(host: str, port: int, name: str, access: Access) -> None:
     log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
 
 
-def serve(
-    listener: socket.socket, model: LoadedModel, changes: dict[str, Any], access: Access, slots: int, queue_length: int
-) -> None:
-    """`changes` are those to the model's sampling defaults."""
-    worker = Worker(slots, queue_length)
-
+def serve(listener: socket.socket, service: Service, access: Access) -> None:
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            asyncio.get_running_loop().call_later(GRACE, worker.stop)
+            asyncio.get_running_loop().call_later(GRACE, service.admission.stop)
             await super().shutdown(sockets)
 
-    app = App(model, changes, worker, access)
+    app = App(service, access)
     server = Server(
         uvicorn.Config(
             app, http=Connection, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=GRACE + 2
@@ -54,10 +47,9 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    announce(host, port, model.name, access)
+    announce(host, port, ", ".join(card.name for card in service.models.cards()), access)
     try:
         server.run([listener])
     finally:
-        worker.stop()
-        worker.join()
+        service.close()
     log.info("Stopped.")

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
 
-from qcandle.tasks.generation.job import Job
+from qcandle.server.usage import Usage
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
@@ -25,17 +25,13 @@ class Metrics:
         self._decode = counter("generation_seconds_total", "Time from a sequence's first token to its last.")
         self._cancelled = counter("cancelled_sequences_total", "Sequences that ended early, as when a client left.")
 
-    def record(self, job: Job) -> None:
-        result = job.so_far()
-        self._prompt.inc(result.prompt_tokens if result.prompt_seconds or result.cached_tokens else 0)
-        self._cached.inc(result.cached_tokens)
-        self._generated.inc(result.completion_tokens)
-        self._prefill.inc(result.prompt_seconds)
-        self._decode.inc(max(0, result.generation_seconds))  # a cancelled job may still be in its step
-        self._cancelled.inc(bool(job.error))
-
-    def record_encoded(self, tokens: int) -> None:
-        self._prompt.inc(tokens)
+    def record(self, usage: Usage) -> None:
+        self._prompt.inc(usage.prompt_tokens)
+        self._cached.inc(usage.cached_tokens)
+        self._generated.inc(usage.generated_tokens)
+        self._prefill.inc(usage.prompt_seconds)
+        self._decode.inc(usage.generation_seconds)
+        self._cancelled.inc(usage.cancelled_sequences)
 
     def render(self, running: int, waiting: int) -> bytes:
         self._running.set(running)

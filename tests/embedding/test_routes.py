@@ -1,13 +1,13 @@
 """`/v1/embeddings` and `/v1/rerank`."""
 
 import contextlib
-import json
 
 import numpy as np
 import pytest
 
 from qcandle import QcandleError
-from qcandle.server import encoding
+from qcandle.server.models import ServedModel
+from qcandle.server.protocols import encoding
 from tests.support.scripted import random_model
 from tests.support.serving import serving
 
@@ -22,8 +22,7 @@ def server(path):
 
 
 def post(server, route, **body):
-    status, text, _ = server.fetch(f"/v1/{route}", body)
-    return status, json.loads(text)
+    return server.post(f"/v1/{route}", **body)
 
 
 @pytest.mark.parametrize("form", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
@@ -54,7 +53,7 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(server, model):
 @pytest.mark.parametrize(
     ("route", "body", "message"),
     [
-        *(("embeddings", {"input": bad}, "input must be") for bad in (None, [], [[]], ["a", 1], [True], {"a": 1})),
+        *(("embeddings", {"input": bad}, "input") for bad in (None, [], [[]], ["a", 1], [True], {"a": 1})),
         ("embeddings", {"input": ["a"] * 2049}, "2048 is the most"),
         ("embeddings", {"input": [10**30]}, "out of range"),
         ("embeddings", {"input": "a", "dimensions": 385}, "dimensions"),
@@ -104,6 +103,6 @@ def test_a_decoder_always_generates_and_embeds_if_it_is_meant_to(tmp_path, metad
 
 def test_a_query_counts_again_with_each_document(reranker, monkeypatch):
     monkeypatch.setattr(encoding, "MOST_TOKENS", 1000)
-    body = json.dumps({"query": "why " * 200, "documents": ["a"] * 5}).encode()
+    body = encoding.RerankBody(query="why " * 200, documents=["a"] * 5)
     with pytest.raises(QcandleError, match="more than 1000 tokens"):
-        encoding.parse_rerank(body, reranker._loaded.reranker, "name")
+        body.prepare(ServedModel("name", reranker._loaded, {}))

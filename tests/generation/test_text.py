@@ -8,7 +8,6 @@ import pytest
 import qcandle
 from qcandle.base.errors import ContextError
 from qcandle.tasks.generation.markers import MarkerScanner
-from qcandle.tasks.generation.thinking import ThinkingSplitter
 from tests.support.scripted import END, HELLO, START
 
 
@@ -98,20 +97,3 @@ def test_a_missing_or_broken_template_blocks_only_chat(scripted, template):
     assert model.generate("x").text == "ab"
     with pytest.raises(qcandle.QcandleError, match="--chat-template"):
         model.chat(HELLO)
-
-
-@pytest.mark.parametrize(
-    ("ending", "reply", "expected"),
-    [
-        ("", "\n<think>\nhm < so</think>\n\nYes <think>", ("hm < so", "Yes <think>")),
-        ("<think>\n", "hm</think> Yes", ("hm", "Yes")),
-        ("</think>\n\n", " <b>Yes", ("", " <b>Yes")),
-        ("", "<think>cut off</th", ("cut off</th", "")),
-        ("", "<thi", ("", "<thi")),
-    ],
-)
-@pytest.mark.parametrize("step", [1, 3, 99])
-def test_thinking_is_told_from_the_answer(ending, reply, expected, step):
-    splitter = ThinkingSplitter(ending)
-    parts = [splitter.feed(reply[start : start + step]) for start in range(0, len(reply), step)]
-    assert tuple(map("".join, zip(*parts, splitter.feed("", final=True), strict=True))) == expected

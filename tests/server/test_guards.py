@@ -1,15 +1,20 @@
 """Keys, origins, limits, clients that leave, and shutdown."""
 
+import contextlib
 import logging
+import re
 import socket
 
+import anthropic
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from qcandle.cli import main
-from qcandle.server.app import BODY_LIMIT, Access
+from qcandle.server.app import Access
 from qcandle.server.hosting import announce
+from qcandle.server.protocols.body import BODY_LIMIT
+from qcandle.server.routes import ROUTES
 from tests.support.scripted import HELLO, scripted_model
 from tests.support.serving import serving
 
@@ -38,6 +43,11 @@ def test_an_api_key_guards_all_but_health(path):
             server.client("wrong").models.list()
         assert [server.fetch(route)[0] for route in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
         assert server.fetch("/v1/models", headers={"Authorization": "Bearer é"})[0] == 401
+        ask = {"model": "any", "max_tokens": 2, "messages": HELLO}
+        assert server.anthropic("secret").messages.create(**ask).content[0].text == "ab"
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            server.anthropic("wrong").messages.create(**ask)
+        assert {server.fetch(path, method=kind.method)[0] for path, kind in ROUTES.items()} == {401}
 
 
 def test_a_key_from_a_file_works_without_its_line_end(path, monkeypatch):
@@ -108,10 +118,25 @@ def test_a_large_body_is_a_413(server):
     assert caught.value.status_code == 413
 
 
-def test_tools_need_a_template_that_has_them(server):
-    with pytest.raises(openai.BadRequestError, match="tools"):
-        tools = [{"type": "function", "function": {"name": "time"}}]
-        server.client().chat.completions.create(model="any", messages=HELLO, tools=tools)
+def test_each_request_has_one_log_line_without_its_text(path):
+    with serving(path, "-t", 1) as server:
+        for _ in range(2):
+            server.post("/v1/completions", prompt="a secret", max_tokens=3, user="a secret", **{"odd\nfield": 1})
+        server.post("/v1/completions", prompt="x", temperature="a secret")
+        server.fetch("/absent%0Aline?key=secret")
+        with contextlib.closing(server.send("/v1/completions", ENDLESS | {"stream": True})) as connection:
+            connection.getresponse().close()
+        server.logged(" 499 ")
+        assert server.stop() == 0
+    lines = [re.sub(r"\d+\.\d+", "N", line.rstrip()) for line in server.log if re.search("POST|GET|Ignoring", line)]
+    assert sorted(lines[:2]) == ["Ignoring the field 'odd\\nfield'.", "Ignoring the field 'user'."]
+    served = (
+        "POST /v1/completions 200 in N s: loop, 8 prompt tokens ({} cached) at N tokens/s, 3 generated at N tokens/s"
+    )
+    refused = ["POST /v1/completions 400 in N s: loop", "GET /absent%0Aline 404 in N s"]
+    assert sorted(lines[2:-1]) == sorted([served.format(0), served.format(7), *refused])
+    assert lines[-1].startswith("POST /v1/completions 499 in N s: loop, 1 prompt tokens")
+    assert "secret" not in "".join(server.log)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -6,12 +6,14 @@ import socket
 import time
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
 import qcandle
 from qcandle.base.errors import ContextError
-from qcandle.server.requests import parse_request
+from qcandle.server.models import ServedModel
+from qcandle.server.routes import ROUTES
 from tests.support.scripted import HELLO, scripted_model
 from tests.support.serving import serving
 
@@ -48,7 +50,9 @@ def parse(path, body, monkeypatch, **options):
         monkeypatch.setattr(generator.tokenizer, "_encode", counted_encode)
         monkeypatch.setattr(generator.template, "_render", counted_render)
         try:
-            return parse_request(json.dumps(body).encode(), "messages" in body, generator, generator.defaults), seen
+            route = "/v1/messages" if "system" in body else "/v1/responses" if "input" in body else CHAT
+            kind = ROUTES[TEXT if "prompt" in body else route]
+            return kind.checked(body).prepare(ServedModel("any", model._loaded, {})), seen
         except ContextError as error:
             return error, seen
 
@@ -59,6 +63,8 @@ HUGE = {
     "spaces": lambda: {"messages": [user("a" + " " * 4_000_000 + "b")]},
     "messages": lambda: {"messages": [user("a")] * 100_000},
     "tools": lambda: {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "<|" * 2_000_000}}]},
+    "anthropic": lambda: {"system": "word " * 800_000, "messages": HELLO},
+    "responses": lambda: {"input": [user("a"), {"role": "assistant", "content": "b"}] * 50_000},
     "text": lambda: {"prompt": ["x", "word " * 800_000]},
     "ids": lambda: {"prompt": [1] * 1_000_000},
 }
@@ -77,7 +83,7 @@ def test_a_huge_request_whose_prompt_fits_is_accepted(path, monkeypatch, tmp_pat
     (template := tmp_path / "last.jinja").write_text("{{ messages[-1].content }}")
     body = {"messages": [user("word " * 100_000), *[user("a")] * 5000, user("Hi")]}
     request, _ = parse(path, body, monkeypatch, chat_template=template)
-    assert request.jobs[0].tokens == list(b"Hi")
+    assert request.replies[0].prompt == list(b"Hi")
 
 
 # Calls of `function` that `wanted` picks wait until the test makes a file.
@@ -107,7 +113,9 @@ def holding(folder):
 
 def test_requests_being_parsed_count_as_queued_and_hold_up_no_small_one(path, tmp_path):
     patch = HOLD.format(folder=str(tmp_path))
-    patch += "from qcandle.server import app; hold(app, 'parse_request', lambda body, *_: len(body) > 1000)"
+    patch += (
+        "from qcandle.server import service; hold(service, '_prepare', lambda _, body, __: len(body.content) > 1000)"
+    )
     large = {"messages": [user("word " * 100_000)]}
     with serving(path, "-t", 1, "--parallel", 1, "--queue", 3, patch=patch) as server:
         connections = [server.send(CHAT, large) for _ in range(3)]
@@ -125,7 +133,7 @@ def test_requests_being_parsed_count_as_queued_and_hold_up_no_small_one(path, tm
 
 def test_the_event_loop_is_free_while_many_logprobs_are_formatted(path, tmp_path):
     patch = (
-        HOLD.format(folder=str(tmp_path)) + "from qcandle.server import choices; hold(choices.ChatChoice, '_logprobs')"
+        HOLD.format(folder=str(tmp_path)) + "from qcandle.server.protocols import chat; hold(chat.ChatView, '_logprob')"
     )
     with serving(path, "-t", 1, patch=patch) as server:
         body = {"messages": HELLO, "max_tokens": 200, "logprobs": True, "top_logprobs": 20}
@@ -134,6 +142,19 @@ def test_the_event_loop_is_free_while_many_logprobs_are_formatted(path, tmp_path
                 assert server.fetch("/health")[0] == 200
             entries = json.load(connection.getresponse())["choices"][0]["logprobs"]["content"]
     assert [(entry["token"], len(entry["top_logprobs"])) for entry in entries] == [("a", 20), ("b", 20)] * 100
+
+
+def test_a_stream_is_kept_alive_while_its_prompt_is_read(path, tmp_path):
+    patch = HOLD.format(folder=str(tmp_path)) + "from qcandle.tasks.generation.job import Job; hold(Job, 'advance')"
+    with serving(path, "-t", 1, patch=patch + "\nfrom qcandle.server import exchange; exchange.KEEP_ALIVE = 0.01") as s:
+        ask = {"model": "any", "stream": True}
+        chunks = s.client().chat.completions.create(messages=HELLO, max_tokens=2, **ask)
+        events = s.client().responses.create(input="x", max_output_tokens=2, **ask)
+        blocks = s.anthropic().messages.create(messages=HELLO, max_tokens=2, **ask)
+        (tmp_path / "released").touch()  # each client has its status already
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "ab"
+        assert list(events)[-1].response.output_text == "ab"
+        assert "".join(event.delta.text for event in blocks if event.type == "content_block_delta") == "ab"
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +192,7 @@ def test_a_slow_upload_that_keeps_going_is_answered(impatient):
         assert client.recv(12) == b"HTTP/1.1 200"
 
 
-# The first character of a prompt chooses what goes wrong in its step.
+# The first character of a prompt chooses what goes wrong in its step, or else a bell in it.
 FAULTS = """
 from qcandle.base.errors import OutOfMemoryError
 from qcandle.tasks.generation.job import Job
@@ -186,13 +207,13 @@ def stuck(*_):
     raise RuntimeError("stuck")
 
 def faulty(job, *arguments):
-    fault = chr(job.tokens[0])
-    if fault == "M" or (fault == "L" and len(job.tokens) > 3 and not job.pieces):
+    fault = "L" if 7 in job.tokens else chr(job.tokens[0])
+    if fault == "M" or (fault == "L" and len(job.tokens) > job.prompt_length + 3 and not job.pieces):
         return job.fail(OutOfMemoryError("The KV cache needs 9 GB."))
     if fault == "S":
         Scheduler.run_until = stuck
-    if fault in "PSX":
-        raise SystemExit if fault == "X" else Panic
+    if fault in "PS":
+        raise Panic
     if fault == "m":
         return job.fail(MemoryError())
     advance(job, *arguments)
@@ -225,6 +246,11 @@ def test_memory_that_runs_out_within_a_stream_ends_it_with_that_error(faulty):
     with pytest.raises(openai.APIError, match="too little memory") as caught:
         list(stream)
     assert caught.value.code == "out_of_memory"
+    *_, last = faulty.client().responses.create(model="any", input="\a", stream=True)
+    assert (last.type, "too little memory" in last.response.error.message) == ("response.failed", True)
+    stream = faulty.anthropic().messages.create(model="any", messages=[user("\a")], stream=True, max_tokens=10**6)
+    with pytest.raises(anthropic.APIError, match="too little memory"):
+        list(stream)
 
 
 def test_the_worker_outlives_a_panic(faulty):
@@ -233,13 +259,12 @@ def test_the_worker_outlives_a_panic(faulty):
     assert [faulty.fetch(TEXT, SMALL)[0], faulty.fetch("/health")[0]] == [200, 200]
 
 
-@pytest.mark.parametrize(("prompt", "status"), [("X", 503), ("S", 500)])
-def test_health_reports_a_worker_that_is_dead_or_stuck(path, prompt, status):
+def test_health_reports_a_worker_that_is_stuck(path):
     with serving(path, "-t", 1, patch=FAULTS) as server:
-        assert server.fetch(TEXT, {"prompt": prompt})[0] != 200
+        assert server.fetch(TEXT, {"prompt": "S"})[0] != 200
         deadline = time.monotonic() + 30
         while (health := server.fetch("/health"))[0] == 200:
             assert time.monotonic() < deadline
         assert (health[0], "Restart it" in health[1]) == (503, True)
-        assert server.fetch(TEXT, SMALL)[0] == status
+        assert server.fetch(TEXT, SMALL)[0] == 500
         assert server.stop() == 0

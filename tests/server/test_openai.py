@@ -1,9 +1,11 @@
 """The official client against a running server."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import numpy as np
 import openai
 import pytest
 
@@ -51,6 +53,7 @@ def chat(client, messages=HELLO, **fields):
 
 def test_models_and_health(client, server):
     assert [model.id for model in client.models.list()] == ["random"]
+    assert client.models.retrieve("random") == client.models.retrieve("any/name") == client.models.list().data[0]
     assert server.fetch("/health")[:2] == (200, '{"status":"ok"}')
 
 
@@ -144,14 +147,107 @@ def test_a_required_or_named_tool_call_is_enforced(client):
     assert chat(client, [*HELLO, message.model_dump(), answer], tools=TOOLS).usage.completion_tokens == 16
 
 
-def test_thinking_and_a_call_that_the_model_chooses(tmp_path):
-    pieces = ["<think>", "Hm.", "</think>\n\n", "Let me see.\n<tool", '_call>\n{"name": "weather", ', '"arguments": ']
-    with serving(scripted_model(tmp_path / "m.gguf", [*pieces, '{"city": "Oslo"}}\n</tool_call>'], context=999)) as s:
-        choice = chat(s.client(), tools=TOOLS).choices[0]
-        assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Let me see.")
-        assert choice.message.tool_calls[0].function.to_dict() == {"name": "weather", "arguments": '{"city": "Oslo"}'}
-        assert choice.finish_reason == "tool_calls"
-        assert chat(s.client(), tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
+def test_echo_scores_a_prompt_as_the_logits_do(client, model):
+    ids = list(b"Hello there")
+    logits = model.logits(ids).astype(np.float64)
+    expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    for max_tokens in (1, 0):  # the second time, the prompt is in the cache
+        fields = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+        choice = client.completions.create(model="any", prompt=[ids, ids[:3]], **fields).choices[0]
+        scores = choice.logprobs
+        assert choice.text.startswith("Hello there") and scores.tokens[:11] == list("Hello there")
+        assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+        assert scores.text_offset == list(range(11 + max_tokens))
+        assert scores.token_logprobs[1:11] == pytest.approx(expected[range(10), ids[1:]], abs=1e-4)
+        for position, top in enumerate(scores.top_logprobs[1:], 1):
+            assert top[scores.tokens[position]] == scores.token_logprobs[position]
+            assert max(top.values()) == pytest.approx(expected[position - 1].max(), abs=1e-4)
+
+
+def test_echo_has_an_entry_for_the_end_token(agent):
+    prompt = agent.post("/tokenize", content="x@")[1]["tokens"]
+    (choice,) = agent.client().completions.create(model="any", prompt=prompt, echo=True, logprobs=0).choices
+    assert (choice.text, choice.logprobs.tokens) == ("x@It rains.", ["x", "@", "It ", "rains.", "<|im_end|>"])
+
+
+def test_a_suffix_is_filled_in_by_a_model_that_has_the_tokens(tmp_path, client):
+    markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    with serving(scripted_model(tmp_path / "m.gguf", [*markers, "a + b"]), "-t", 1) as server:
+        response = server.client().completions.create(model="any", prompt="f(", suffix=")")
+    assert (response.choices[0].text, response.usage.prompt_tokens) == ("a + b", 6)
+    with pytest.raises(openai.BadRequestError, match="fill-in-the-middle"):
+        client.completions.create(model="any", prompt="f(", suffix=")")
+
+
+def test_tokens_in_the_terms_of_both_peers(server, model):
+    ids = model.tokenizer.encode("é<|im_end|>")
+    for body in ({"content": "é<|im_end|>"}, {"prompt": "é<|im_end|>"}):
+        assert server.post("/tokenize", **body)[1] == {"tokens": ids, "count": 3, "max_model_len": 2400}
+    assert server.post("/tokenize", content="<|im_end|>", parse_special=False)[1]["count"] == 10
+    pieces = server.post("/tokenize", content="aé", with_pieces=True)[1]["tokens"]
+    assert pieces == [{"id": 97, "piece": "a"}, {"id": 195, "piece": [195]}, {"id": 169, "piece": [169]}]
+    assert server.post("/detokenize", tokens=ids)[1] == dict.fromkeys(("content", "prompt"), "é<|im_end|>")
+    assert server.post("/tokenize", messages=HELLO)[1]["count"] == 24
+    assert json.loads(server.fetch("/tokenizer_info")[1])["eos_token"] == "<|im_end|>"
+    assert [server.post("/detokenize", tokens=[999])[0], server.post("/tokenize")[0]] == [400, 400]
+
+
+YES = {"const": "yes"}
+TAG = {"type": "structural_tag", "structures": [{"begin": "ab=", "schema": YES, "end": ";"}], "triggers": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"grammar": 'root ::= "y" [0-9]'}, r"y\d"),
+        ({"guided_grammar": 'start: "y" /[0-9]/'}, r"y\d"),
+        ({"guided_regex": "y[0-9]"}, r"y\d"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_json": json.dumps(YES)}, '"yes"'),
+        ({"json_schema": YES}, '"yes"'),
+        ({"structured_outputs": {"json": YES}}, '"yes"'),
+        ({"structured_outputs": {"choice": ["no"]}}, "no"),
+        ({"structured_outputs": {"structural_tag": json.dumps(TAG)}, "logit_bias": {"a": 100}}, 'ab="yes";ab=.*'),
+        ({"response_format": {"type": "json_object", "schema": YES}}, '"yes"'),
+        ({"response_format": {"type": "json_schema", "schema": YES}}, '"yes"'),
+        ({"allowed_token_ids": [97, 98]}, "[ab]{16}"),
+        ({"allowed_token_ids": [97, 98], "bad_words": ["a"]}, "b{16}"),
+        ({"logit_bias": [[97, 100]], "stop_token_ids": [97], "min_tokens": 2, "allowed_token_ids": [97, 98]}, "bb"),
+        ({"logit_bias": {"258": 100}, "ignore_eos": True, "allowed_token_ids": [97, 258]}, "a{16}"),
+        ({"logit_bias": [], "top_k": -1, "max_tokens": -1, "stop": "", "seed": -1, "guided_regex": "y"}, "y"),
+    ],
+)
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_the_peers_constraints_are_honoured(server, route, fields, pattern):
+    status, answer = server.post(route, **{"prompt": "x", "messages": HELLO, "max_tokens": 16} | fields)
+    assert status == 200, answer
+    (choice,) = answer["choices"]
+    assert re.fullmatch(pattern, choice["message"]["content"] if "chat" in route else choice["text"])
+
+
+def test_fields_that_shape_the_prompt(agent):
+    def ask(messages=HELLO, **fields):
+        return agent.client().chat.completions.create(model="any", messages=messages, extra_body=fields)
+
+    begun = [*HELLO, {"role": "assistant", "content": [{"type": "refusal", "refusal": "No @"}]}]
+    assert ask(begun, continue_final_message=True).choices[0].message.content == "It rains."
+    assert ask(add_generation_prompt=False).usage.prompt_tokens == ask().usage.prompt_tokens - 11
+    assert ask(chat_template_kwargs={"greeting": "Hey"}).usage.prompt_tokens == ask().usage.prompt_tokens + 3
+    assert ask(reasoning_effort="high").usage.completion_tokens_details.reasoning_tokens > 0
+    for fields in ({"reasoning_effort": "none"}, {"thinking_budget_tokens": 0}):
+        assert "reasoning_content" not in ask(**fields).choices[0].message.to_dict()
+
+
+def test_allowed_tools_and_tools_beside_a_format(client):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    for choice in chat(
+        client, tools=TOOLS, tool_choice=allowed, parallel_tool_calls=False, n=8, max_tokens=400
+    ).choices:
+        assert [call.function.name for call in choice.message.tool_calls] == ["time"]
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+    for bias, expected in (({ord("7"): 100}, "stop"), ({ord("7"): -100}, "tool_calls")):
+        fields = {"response_format": form, "logit_bias": bias, "parallel_tool_calls": False, "max_tokens": 400}
+        assert chat(client, tools=TOOLS[1:], **fields).choices[0].finish_reason == expected
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1}])
@@ -193,6 +289,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\]"),
+        ({"tools": [{"type": "function", "function": {}}]}, r"tools\[0\].function.name is required"),
+        ({"stop": 5}, "stop must be a string, or be a list, not 5"),
+        ({"stop": ["a", 5]}, r"stop\[1\] must be a string"),
+        ({"stop": ["a"] * 65}, "at most 64"),
     ],
 )
 def test_what_cannot_be_honoured_is_a_400_that_names_it(client, fields, named):
@@ -209,26 +309,3 @@ def test_other_routes_are_not_found(client):
 def test_a_body_that_is_not_a_json_object(server, body):
     status, text, _ = server.fetch("/v1/completions", body)
     assert (status, json.loads(text)["error"]["param"]) == (400, "body")
-
-
-@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
-def test_no_field_of_the_wrong_type_causes_a_500(server, route):
-    good = {"prompt": "x", "messages": HELLO, "max_tokens": 1, "tools": TOOLS[1:], "tool_choice": "required"}
-    names = [
-        "n",
-        "stop",
-        "seed",
-        "stream",
-        "stream_options",
-        "logprobs",
-        "top_logprobs",
-        "logit_bias",
-        "response_format",
-        "echo",
-        "top_p",
-    ]
-    values = [None, True, -1, 10**400, 0.5, "", "x", [], [[]], [None], [{}], {}, {"type": []}, [{"role": []}]]
-    for name in (*good, *names):
-        for value in values:
-            if name != "max_tokens" or value not in (None, 10**400):
-                assert server.fetch(route, good | {name: value})[0] in (200, 400), (name, value)

@@ -32,6 +32,24 @@ class Server:
 
         return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=api_key, max_retries=0, timeout=60)
 
+    def anthropic(self, api_key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=api_key, max_retries=0, timeout=60)
+
+    def post(self, path, **body):
+        """The status and the decoded answer."""
+        status, text, _ = self.fetch(path, body)
+        return status, json.loads(text)
+
+    def logged(self, pattern):
+        """Waits for a line of the log to match, and returns all that do."""
+        deadline = time.monotonic() + 30
+        while not (lines := [line for line in self.log if re.search(pattern, line)]):
+            assert time.monotonic() < deadline, self.log[-5:]
+            time.sleep(0.01)
+        return lines
+
     def send(self, path, body=None, headers=None, method=None):
         """The open connection, with its response unread. A body that is not bytes is sent as JSON."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -74,7 +92,10 @@ def serving(model, *flags, patch=None):
     )
     command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        server = None
         try:
-            yield Server(process)
+            yield (server := Server(process))
         finally:
             process.kill()
+            if server:
+                server.stop()  # its log is read to the end before the pipe is closed

@@ -81,22 +81,18 @@ class Generator:
         ids: list[int],
         settings: SamplingSettings,
         reply: bool = False,
-        grammar: str | None = None,
-        special: bool = False,
         guide: Guide | None = None,
         scored_from: int | None = None,
     ) -> Job:
-        """A `reply` starts a text of its own. `grammar` is in Lark. `special` shows control tokens in the text."""
+        """A `reply` starts a text of its own."""
         self.check_length(ids)
         if not ids:
             raise QcandleError("The chat template made an empty prompt. Choose another with --chat-template.")
         if suppressed := self.tokenizer.suppressed_ids:
             settings = settings.updated({"logit_bias": {**dict.fromkeys(suppressed, -100), **settings.logit_bias}})
-        if guide is None:
-            matcher = self.vocabulary.matcher(grammar) if grammar else self._matcher(settings)
-            guide = Guide(Marks(self.tokenizer), matcher)
+        guide = guide or Guide(Marks(self.tokenizer), self._matcher(settings))
         source, ids = (None, ids) if self.start_token is None else (EncoderInput(ids), [self.start_token])
-        decoder = self.tokenizer.decoder(() if reply or source else ids[-8:], special)
+        decoder = self.tokenizer.decoder(() if reply or source else ids[-8:])
         job = Job(ids, settings, self.engine.context, decoder, self.tokenizer, guide, scored_from)
         job.source = source
         return job

@@ -57,7 +57,7 @@ class Job(Request):
         """The tokens of the prompt from position `scored_from` on, which is at least 1, get log-probabilities too."""
         super().__init__(prompt, _message_starts(prompt, tokenizer))
         self.sampler = Sampler(settings, len(prompt))
-        self.cached, self.constrained, self.guide = 0, guide.matcher is not None, guide
+        self.cached, self.guide = 0, guide
         self.pieces: deque[str] = deque()  # text that has not been read
         self.logprobs: list[Logprob] = []
         self.backlog: int | None = None  # with this many unread pieces the job is paused

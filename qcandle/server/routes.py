@@ -1,0 +1,32 @@
+"""The routes that use a model, each with the class of its request."""
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from qcandle.server.errors import ErrorForm, anthropic_error, openai_error
+from qcandle.server.protocols import chat, completions, encoding, messages, responses, tokens
+from qcandle.server.protocols.body import Body
+
+ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": chat.ChatBody,
+    "/v1/completions": completions.CompletionBody,
+    "/v1/responses": responses.ResponseBody,
+    "/v1/responses/input_tokens": responses.InputTokensBody,
+    "/v1/messages": messages.MessagesBody,
+    "/v1/messages/count_tokens": messages.CountTokensBody,
+    "/v1/embeddings": encoding.EmbeddingsBody,
+    "/v1/rerank": encoding.RerankBody,
+    "/tokenize": tokens.TokenizeBody,
+    "/detokenize": tokens.DetokenizeBody,
+    "/tokenizer_info": tokens.TokenizerInfoBody,
+}
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return "anthropic-version" in Headers(scope=scope)
+
+
+def error_form(scope: Scope) -> ErrorForm:
+    if body := ROUTES.get(scope["path"]):
+        return body.error_form
+    return anthropic_error if is_anthropic(scope) else openai_error
