@@ -127,3 +127,13 @@ def test_a_question_is_a_plain_argument(command, path, monkeypatch):
     monkeypatch.setattr("qcandle.cli.chat.DEFAULT_MODEL", str(path))
     assert command("chat", "Why so?", "-n", 5, "--seed", 1)[:2] == expected
     assert "does not exist" in command("chat", "my model.gguf", "-p", "Why?")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "drafts"), [((), True), (("--no-speculation",), False), (("--no-speculation", "--lookup"), True)]
+)
+def test_lookup_is_the_default_unless_it_is_turned_off(command, path, monkeypatch, flags, drafts):
+    asked = []
+    monkeypatch.setattr("qcandle.tasks.generation.drafters.Lookup.draft", lambda _, job: iter(asked.append(job) or ()))
+    assert command("run", path, "-p", "Once", "-n", 9, "--device", "cpu", *flags)[0] == 0
+    assert bool(asked) == drafts

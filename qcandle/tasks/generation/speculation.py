@@ -20,7 +20,7 @@ ALLOWANCE = 0.01  # of plain decoding's time, which the drafters may lose betwee
 _RESERVE, _DEBT = 8.0, 1.0  # bound the credit, so that one text or one stall does not decide for long
 _CAUTION = 0.4  # with less credit, only a likely draft is verified
 _ENOUGH = 0.5  # a draft that is worth this many tokens spares asking the next drafter
-_PRIOR, _WINDOW = 8, 48  # outcomes that a stated confidence counts for, and that an acceptance rate remembers
+_PRIOR, _WINDOW = 20, 64  # outcomes that a stated confidence counts for, and that an acceptance rate remembers
 
 
 @dataclass(eq=False)
