@@ -70,7 +70,7 @@ def test_every_way_to_generate_gives_the_same_text(path, model, capsys):
         status, refusal, _ = server.fetch("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
     assert [choice["text"] for choice in reply["choices"]] == texts
     assert reply["usage"]["prompt_tokens"] == sum(len(model.tokenizer.encode(prompt)) for prompt in PROMPTS)
-    assert status == 400 and "chat" in refusal
+    assert status == 400 and "/v1/completions" in refusal
 
 
 def test_the_prompt_and_the_output_each_have_the_whole_context(model):
