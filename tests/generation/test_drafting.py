@@ -12,6 +12,7 @@ from qcandle.loaders.gguf import read_gguf
 from qcandle.program.drafting import with_frequent_logits
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.devices import create_engine
+from qcandle.runtime.embedded import Embeddings
 from qcandle.runtime.engine import Feed
 from qcandle.runtime.sequence import Sequence
 from qcandle.tasks.generation.draft_models import MtpHead
@@ -152,3 +153,15 @@ def test_a_cut_down_draft_adds_the_rare_tokens_of_the_text_or_else_uses_every_ro
     assert fast.generate(prompt, **settings).tokens == model.generate(prompt, **settings).tokens
     assert fast._loaded.drafters[0]._logits.cut_down != whole
     assert len(steps) < (40 if whole else 15)
+
+
+@pytest.mark.parametrize("drafter", ["head", "model"])
+def test_a_prompt_with_an_image(load, path, drafter):
+    def logprobs(model):
+        rows, generator = np.random.default_rng(0).standard_normal((12, 128), np.float32), model._loaded.generator
+        image = Embeddings("image", (3, 4), lambda: rows, model._loaded.engine).tokens(7)
+        settings = generator.defaults.updated({"max_tokens": 20, "seed": 0, "logprobs": 0})
+        return generator.complete([generator.job_from_ids([1, 7, *image, 7], settings)])[0].logprobs
+
+    fast = eager(load(path, speculation=True, draft=path if drafter == "model" else None))
+    assert logprobs(fast) == logprobs(load(path))
