@@ -91,9 +91,10 @@ def _dispatch(arguments: list[str], own_process: bool) -> None:
     parser = argparse.ArgumentParser(prog="qcandle", description="Convert, run and benchmark quantized GGUF models.")
     parser.add_argument("--version", action="version", version=f"qcandle {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    chosen = {name: COMMANDS[name] for name in arguments[:1] if name in COMMANDS}
+    for name, summary in (chosen or COMMANDS).items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if arguments[:1] == [name]:  # only the chosen command pays for its imports
+        if chosen:  # only the chosen command pays for its imports
             with _never_collected() if own_process else contextlib.nullcontext():
                 module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 PAGE = 64
 """Positions in one page of the KV cache."""
@@ -18,8 +18,7 @@ KV_TYPES: tuple[KVType, ...] = ("f16", "q8_0")
 Storage = Literal[KVType, "i16"]
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """The states that are stored together in one block: those of all the layers of one kind."""
 
     paged: bool  # a block for every `PAGE` positions; otherwise a block is the whole state after some token

@@ -10,7 +10,7 @@ from qcandle.kernels.backend import Batch
 from qcandle.kernels.cpu.blocks import Blocks
 from qcandle.kernels.cpu.lowering import lower
 from qcandle.kernels.cpu.mapped import map_matrices
-from qcandle.kernels.cpu.matrix import Matrix, load_matrices
+from qcandle.kernels.cpu.matrix import Matrix, loading_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
 from qcandle.kernels.cpu.threads import ThreadChoice
@@ -43,14 +43,11 @@ class CpuBackend:
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
         lent, self.mapped = lender.matrices if lender else {}, mapped
         own = [matrix for matrix in program.matrices if matrix not in lent]
-        matrices = lent | (map_matrices if mapped else load_matrices)(own, self.isa, self.threads)
-        starts = (matrix for op in program.ops for matrix in op.matrices if isinstance(matrix, FirstRows))
-        matrices |= {start: matrices[start.whole].view(start) for start in starts}
-        self.matrices: dict[Tensor, Matrix] = matrices
-        self._plan, self._owners = Plan(program, matrices, self.layout, self.isa, max_tokens), list[Op]()
-        for op in program.ops:
-            lower(op, self._plan)
-            self._owners += [op] * (len(self._plan.steps) - len(self._owners))
+        if mapped:
+            self._lower(lent | map_matrices(own, self.isa, self.threads))
+        else:
+            with loading_matrices(own, self.isa, self.threads) as matrices:
+                self._lower(lent | matrices)
         self._shape: tuple | None = None
         phases = sum(step.waits and not step.follows for step in self._plan.steps)
         self._choose_threads = ThreadChoice(program, self.layout, self.threads, phases)
@@ -59,6 +56,14 @@ class CpuBackend:
         self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped, words)] if program.fill else []
         for filler in self.fillers:
             filler.blocks = self.blocks
+
+    def _lower(self, matrices: dict[Tensor, Matrix]) -> None:
+        starts = (matrix for op in self.program.ops for matrix in op.matrices if isinstance(matrix, FirstRows))
+        self.matrices: dict[Tensor, Matrix] = matrices | {start: matrices[start.whole].view(start) for start in starts}
+        self._plan, self._owners = Plan(self.program, self.matrices, self.layout, self.isa, self.max_tokens), list[Op]()
+        for op in self.program.ops:
+            lower(op, self._plan)
+            self._owners += [op] * (len(self._plan.steps) - len(self._owners))
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows), len(batch.main_rows))

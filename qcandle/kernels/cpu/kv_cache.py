@@ -11,7 +11,6 @@ Euclidean lengths, so by the Cauchy-Schwarz inequality no dot product overflows 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcandle.jit.isa import Machine
@@ -23,8 +22,7 @@ _KEY_LENGTH = 46340  # the root of 2 ** 31, for queries too
 _SMALLEST = 1e-9  # of the magnitudes that scales follow; their squares must not underflow
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """The keys, or the values."""
 
     size: int
@@ -69,8 +67,7 @@ class Part:
         return k.load(address, I8.of(k.lanes)).to(F32) * scale()
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     keys: Part
     values: Part
     kv: int

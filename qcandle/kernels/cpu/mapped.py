@@ -20,7 +20,7 @@ from qcandle.base.version import VERSION
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I64, Value
-from qcandle.kernels.cpu.matrix import Matrices, Matrix, load_matrices
+from qcandle.kernels.cpu.matrix import Matrices, Matrix, loading_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.layout import STRIP
 from qcandle.program.ops import Experts
@@ -34,7 +34,8 @@ _WILL_NEED = 3  # MADV_WILLNEED
 def map_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, Matrix]:
     """Those that are computed at load and are in no file, such as an adapter's, stay in private memory."""
     origins = {tensor: tensor.origin for tensor in tensors if tensor.origin}
-    private = load_matrices([tensor for tensor in tensors if tensor not in origins], isa, threads)
+    with loading_matrices([tensor for tensor in tensors if tensor not in origins], isa, threads) as private:
+        pass
     if not origins:
         return private
     matrices = Matrices(list(origins), isa)

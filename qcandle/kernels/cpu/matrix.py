@@ -1,6 +1,10 @@
 """Repacks a tensor into strips, at its stored width."""
 
+import contextlib
 import functools
+import itertools
+import mmap
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,9 +106,24 @@ class Matrices:
                 yield self.nbytes * len(part) / len(jobs)
 
 
-def load_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, Matrix]:
-    """In private memory, on huge pages."""
-    matrices = Matrices(tensors, isa)
-    matrices.place(system.allocate(matrices.nbytes))
+@contextlib.contextmanager
+def loading_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> Iterator[dict[Tensor, Matrix]]:
+    """In private memory, on huge pages. They have their addresses at once, and their contents on leaving.
+
+    Meanwhile another thread has the system zero the pages, which takes longer than repacking.
+    """
+    matrices, stop = Matrices(tensors, isa), threading.Event()
+    memory = system.allocate(matrices.nbytes)
+    matrices.place(memory)
+
+    def touch() -> None:
+        for start in itertools.takewhile(lambda _: not stop.is_set(), range(0, len(memory), 8 << 20)):
+            memory[start : start + (8 << 20) : mmap.PAGESIZE] = 0
+
+    with ThreadPoolExecutor(1) as executor:
+        try:
+            executor.submit(touch)
+            yield matrices.of
+        finally:
+            stop.set()
     list(matrices.fill(threads, matrices.nbytes))
-    return matrices.of
