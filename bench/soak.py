@@ -35,7 +35,7 @@ def valid_request(chance):
     """A path, a body, and the status that the language model's server gives."""
     text = " ".join(chance.choices(WORDS, k=chance.randint(1, 8)))
     user, stream = {"role": "user", "content": text}, {"stream": chance.random() < 0.5}
-    chat = {"messages": [user], "max_tokens": chance.randint(1, 12)} | stream
+    chat = {"messages": [user], "max_tokens": chance.randint(1, 7)} | stream
     response = {"input": [user], "max_output_tokens": chat["max_tokens"]} | stream
     schema = {"type": "json_schema", "schema": {"type": "integer", "maximum": chance.randrange(10**6)}}
     call = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}

@@ -28,7 +28,7 @@ def error_response(error: Exception, scope: Scope) -> Response:
 
 
 class Exchange:
-    """An ASGI application. It notes a `Usage` in the scope, and the status of a stream that ends early."""
+    """An ASGI application. It notes in the scope its `usage`, and once it answers, the status of its `ending`."""
 
     def __init__(self, service: Service, kind: type[Body]) -> None:
         self._service, self._kind = service, kind
@@ -66,12 +66,14 @@ class Exchange:
             async with self._service.answer(self._kind, payload, usage) as answer:
                 last = answer.content if isinstance(answer, Output) else await _stream(answer, scope, send)
         except Exception as error:
-            await error_response(error, scope)(scope, receive, send)
-            return
-        if isinstance(answer, Output):
-            await Response(last, media_type=answer.media_type)(scope, receive, send)
+            response = error_response(error, scope)
         else:
-            await send({"type": "http.response.body", "body": last})
+            if isinstance(answer, Stream):
+                await send({"type": "http.response.body", "body": last})
+                return
+            response = Response(last, media_type=answer.media_type)
+        scope["ending"] = response.status_code
+        await response(scope, receive, send)
 
 
 async def _disconnection(receive: Receive) -> None:
