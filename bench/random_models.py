@@ -5,6 +5,7 @@ python bench/random_models.py llama-8b Q4_K_M out.gguf
 
 import functools
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -12,9 +13,13 @@ from qcandle import models
 from qcandle.converter.plan import plan_types
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.model_file import ModelFile
-from qcandle.quant.formats import BF16, F16, F32, MXFP4, Format, writable
+from qcandle.quant.formats import BF16, F16, F32, FORMATS, MXFP4, WRITABLE, Format
 from qcandle.quant.quantizer import quantize_rows
 from qcandle.quant.tensor import Tensor
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from tests.support.blocks import random_tensor
 
 _KEYS = (
     "vocab_size",
@@ -84,6 +89,8 @@ _POOL = 1021  # distinct rows of each type and length
 
 @functools.cache
 def _rows(format: Format, columns: int) -> np.ndarray:
+    if format.name not in WRITABLE:  # random bytes, with a scale that suits them
+        return random_tensor(format, (_POOL, columns)).read(0, _POOL)
     return quantize_rows(np.random.default_rng(0).normal(0, columns**-0.5, (_POOL, columns)), format)
 
 
@@ -121,7 +128,7 @@ def random_model(
     if architecture == "rwkv7":  # most of the low-rank matrices keep this type
         tensors |= {key: _tensor(F16, shape, 0) for key, shape in shapes.items() if len(shape) == 2}
     if name == "thin":
-        plan = dict.fromkeys(shapes, writable(mix))
+        plan = dict.fromkeys(shapes, FORMATS[mix])
     else:
         plan = plan_types(ModelFile(name, metadata, tensors), mix)
     tensors = {key: _tensor(plan[key], shape, seed) for seed, (key, shape) in enumerate(shapes.items())}

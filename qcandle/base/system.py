@@ -58,14 +58,21 @@ def cpu_name() -> str:
 
 
 def extra_arm_features() -> set[str]:
-    """The dot product, which LLVM does not list on every system that has it. Only an Arm process may ask."""
+    """The dot products, which LLVM does not list on every system that has them. Only an Arm process may ask."""
+    matrices = False
     if sys.platform == "win32":
         present = ctypes.windll.kernel32.IsProcessorFeaturePresent(43)  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
     elif sys.platform == "linux":
         present = ctypes.CDLL(None).getauxval(16) >> 20 & 1  # AT_HWCAP, HWCAP_ASIMDDP
+        matrices = ctypes.CDLL(None).getauxval(26) >> 13 & 1  # AT_HWCAP2, HWCAP2_I8MM
     else:
         present = sys.platform == "darwin"
-    return {"dotprod"} if present else set()
+    return {name for name, has in (("dotprod", present), ("i8mm", matrices)) if has}
+
+
+def request_amx() -> bool:
+    """Linux lets a process use the tile registers only once it has asked. Only an x86 process may ask."""
+    return sys.platform != "linux" or not ctypes.CDLL(None).syscall(158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM)
 
 
 def default_threads() -> int:

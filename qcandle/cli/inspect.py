@@ -105,9 +105,8 @@ def _overview(file: ModelFile) -> Facts:
 
 
 def _memory(file: ModelFile) -> Facts:
-    """Weights count as they are held once loaded, which for the widened types is more than in the file."""
     program, context = models.build(file, program=models.main_program(file))
-    weights, layout = sum(t.running_bytes for t in file.tensors.values()), StateLayout(program.states)
+    weights, layout = sum(t.nbytes for t in file.tensors.values()), StateLayout(program.states)
     recurrent = {"recurrent_state": layout.block_bytes[RECURRENT]} if RECURRENT in layout.block_bytes else {}
     cache = layout.sequence_bytes(context) - sum(recurrent.values())
     return {"weights": weights, "kv_cache": cache, "context": context} | recurrent

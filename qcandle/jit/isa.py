@@ -2,12 +2,14 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
 
 from qcandle.base import system
 from qcandle.base.errors import QcandleError
-from qcandle.jit.vector import F32, HALF, I8, I16, I32, Code, Operand, Value
+from qcandle.jit.vector import BOOL, F32, HALF, I8, I16, I32, Code, Operand, Value
 
 
 @dataclass(frozen=True)
@@ -22,20 +24,35 @@ class Isa:
     stream_level: int = 1  # the cache into which reads from main memory are prefetched
     few: int = 8  # up to this many tokens, weights are unpacked in registers; for more, once into scratch memory
     prefetch_inputs: bool = False  # products are so fast that the next tile's inputs would be late
+    many: Literal["vectors", "winograd", "i8mm", "amx"] = "vectors"  # how several tokens are multiplied
+
+    @property
+    def byte_permutes(self) -> bool:
+        """Whether one instruction looks up 128 bytes."""
+        return "avx512vbmi" in self.features
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
-_VNNI = (*_V4, "avx512vnni")
+_VNNI = Isa(
+    "avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", (*_V4, "avx512vnni"), stream_level=2, few=16, prefetch_inputs=True
+)
+_VBMI = replace(_VNNI, name="avx512vbmi", features=(*_VNNI.features, "avx512vbmi"))
+_NEON = Isa("neon", "arm", 4, 32, "sdot", "generic", ("dotprod",))
 
 ISAS = {
     isa.name: isa
     for isa in (  # best first
-        Isa("avx512vnni", "x86", 16, 32, "vnni", "x86-64-v4", _VNNI, stream_level=2, few=16, prefetch_inputs=True),
+        replace(_VBMI, name="zen4", features=(*_VBMI.features, "sse4a"), many="winograd"),  # only AMD has SSE4a
+        _VBMI,
+        # After the one that it extends, so only QCANDLE_ISA chooses it: it has not run on a processor that has it.
+        replace(_VBMI, name="amx", features=(*_VBMI.features, "amx-tile", "amx-int8"), many="amx"),
+        _VNNI,
         Isa("avx512", "x86", 16, 32, "pairs", "x86-64-v4", _V4),
         Isa("avxvnni", "x86", 8, 16, "vnni", "x86-64-v3", (*_V3, "avxvnni")),
         Isa("avx2", "x86", 8, 16, "pairs", "x86-64-v3", _V3),
-        Isa("neon", "arm", 4, 32, "sdot", "generic", ("dotprod",)),
+        replace(_NEON, name="i8mm", features=("dotprod", "i8mm"), many="i8mm"),
+        _NEON,
         Isa("generic", "any", 4, 16, "plain", "generic"),
     )
 }
@@ -66,6 +83,8 @@ def current() -> Isa:
     if ISAS.get(name) not in available():
         names = ", ".join(isa.name for isa in available())
         raise QcandleError(f"QCANDLE_ISA is {name!r}, but this machine runs only: {names}.")
+    if ISAS[name].many == "amx" and not system.request_amx():
+        raise QcandleError("QCANDLE_ISA is 'amx', but the system does not grant it. It needs Linux 5.16 or later.")
     return ISAS[name]
 
 
@@ -156,13 +175,21 @@ class Machine(Code):
                 )
         a, b = codes.view(I16), values.view(I16)
         pairs = (a << 8).shift_signed(8) * (b << 8).shift_signed(8) + a.shift_signed(8) * b.shift_signed(8)
-        return total + self.dot_words(pairs.view(I32), self.constant(self.ints, 0x10001))
+        return total + self.join_pairs(pairs.view(I32))
 
     def signed_pairs(self, codes: Value, values: Value) -> Value:
         """What `pairs` gives for signed codes: the signs move to `values`."""
         a, b = codes.view(I8), values.view(I8)
         moved = self.call("llvm.x86.avx2.psign.b", a.type, b, a) if self.lanes == 8 else (a < 0).where(-b, b)
         return self.dot(self.constant(self.ints, 0), abs(a).view(I32), moved.view(I32))
+
+    def join_pairs(self, pairs: Value) -> Value:
+        """The sum of each lane's two int16."""
+        return self.dot_words(pairs, self.constant(self.ints, 0x10001))
+
+    def dot_two_by_two(self, total: Value, a: Value, b: Value) -> Value:
+        """Adds the 2 x 2 dot products of two rows of eight signed bytes in `a` with two in `b`."""
+        return self.call("llvm.aarch64.neon.smmla.v4i32.v16i8", self.ints, total, a.view(I8), b.view(I8))
 
     def dot_words(self, a: Value, b: Value) -> Value:
         """In each lane, the sum of the products of two int16 pairs."""
@@ -178,8 +205,10 @@ class Machine(Code):
         return total + self.dot_words(a, b)
 
     def lookup(self, table: tuple[int, ...], indices: Value) -> Value:
-        """Replaces each byte by its entry in a table of at most 16."""
+        """Replaces each byte by its entry in a table of at most 16; or with `byte_permutes` of 64, by its low bits."""
         kind, index = I8.of(4 * self.lanes), indices.view(I8)
+        if len(table) == 64:
+            return self.call("llvm.x86.avx512.permvar.qi.512", kind, self.constant(kind, table), index).view(I32)
         entries = self.constant(kind, (table + (0,) * 16)[:16] * (self.lanes // 4))
         if self.isa.family == "x86":
             name = "avx2.pshuf.b" if self.lanes == 8 else "avx512.pshuf.b.512"
@@ -190,6 +219,39 @@ class Machine(Code):
         for code, entry in enumerate(table):
             result = result | index.equals(code).to(I8) & entry
         return result.view(I32)
+
+    def look_up_bytes(self, table: np.ndarray, indices: list[tuple[Value, Value | None]]) -> list[Value]:
+        """An entry for each byte, from vectors of the indices' low and high bytes. Needs `byte_permutes`."""
+        kind, address = I8.of(64), self.data(table.astype(np.uint8).tobytes())
+
+        def lower_half(low: Value, high: Value | None, size: int) -> Value:
+            return low.view(I8) >= 0 if high is None or size == 256 else (high.view(I8) & size // 512).equals(0)
+
+        def part(start: int, size: int) -> list[Value]:
+            if size == 128:
+                first, second = (self.load(address + start + offset, kind) for offset in (0, 64))
+                name = "llvm.x86.avx512.vpermi2var.qi.512"
+                return [self.call(name, kind, first, low.view(I8), second) for low, _ in indices]
+            halves = zip(indices, part(start, size // 2), part(start + size // 2, size // 2), strict=True)
+            return [self.pin(lower_half(*index, size).where(lower, upper)) for index, lower, upper in halves]
+
+        return [entries.view(I32) for entries in part(0, len(table))]
+
+    def gather(self, table: np.ndarray, indices: Value) -> Value:
+        """Each lane's 32-bit entry."""
+        start = self.pointer(self.data(table.astype("<u4").tobytes()))
+        if self.isa.family != "x86":
+            places = (
+                self.emit(start.type, f"getelementptr i32, {start}, {indices[lane]}") for lane in range(self.lanes)
+            )
+            return self.vector([self.emit(I32, f"load i32, {place}") for place in places])
+        name, mask = (
+            ("avx2.gather.d.d.256", self.ints) if self.lanes == 8 else ("avx512.mask.gather.dpi.512", BOOL.of(16))
+        )
+        scale = self.constant(I8 if self.lanes == 8 else I32, 4)
+        return self.call(
+            f"llvm.x86.{name}", self.ints, self.constant(self.ints, 0), start, indices, self.constant(mask, -1), scale
+        )
 
     def pin(self, x: Value) -> Value:
         """The same vector, computed here and now. Left alone, LLVM regroups integer sums until registers run out."""

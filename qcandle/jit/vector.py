@@ -194,6 +194,7 @@ class Code:
         self.lines: list[str] = []
         self.variables: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._constants: dict[bytes, str] = {}
         self._names = 0
 
     def text(self, name: str) -> str:
@@ -236,6 +237,21 @@ class Code:
             result = self.emit(result.type, f"insertelement {result}, {scalar}, i32 {lane}")
         return result
 
+    def join(self, low: Value, high: Value) -> Value:
+        """Two vectors of one type as one."""
+        lanes = 2 * low.type.lanes
+        return self.emit(
+            low.type.of(lanes), f"shufflevector {low}, {high}, {self.constant(I32.of(lanes), range(lanes))}"
+        )
+
+    def data(self, content: bytes) -> Value:
+        """The address of a constant."""
+        name = self._constants.setdefault(content, f"@data{len(self._constants)}")
+        if name not in self._declarations:
+            escaped = "".join(f"\\{byte:02x}" for byte in content)
+            self._declarations[name] = f'{name} = private constant [{len(content)} x i8] c"{escaped}", align 64'
+        return self.emit(I64, f'call i64 asm "", "=r,0"(ptr {name})')  # or each offset would be a 64-bit constant
+
     def call(self, name: str, result: Type | None, *arguments: Value) -> Value:
         """Calls an intrinsic."""
         kinds = ", ".join(str(argument.type) for argument in arguments)
@@ -248,13 +264,13 @@ class Code:
 
     def call_address(self, function: Value, *arguments: Operand) -> None:
         listed = ", ".join(str(self.typed(I64, argument)) for argument in arguments)
-        self.lines.append(f"call void {self._pointer(function).name}({listed})")
+        self.lines.append(f"call void {self.pointer(function).name}({listed})")
 
-    def _pointer(self, address: Value) -> Value:
+    def pointer(self, address: Value) -> Value:
         return self.emit(Type("ptr"), f"inttoptr {address} to ptr")
 
     def load(self, address: Value, kind: Type = I64) -> Value:
-        return self.emit(kind, f"load {kind}, {self._pointer(address)}, align 1")
+        return self.emit(kind, f"load {kind}, {self.pointer(address)}, align 1")
 
     def load_row(self, table: Value, index: Operand, width: int) -> list[Value]:
         """Row `index` of an int64 [rows, width] array."""
@@ -262,26 +278,26 @@ class Code:
         return [self.load(row + 8 * column) for column in range(width)]
 
     def store(self, address: Value, value: Operand) -> None:
-        self.lines.append(f"store {self.unify(value)[0]}, {self._pointer(address)}, align 1")
+        self.lines.append(f"store {self.unify(value)[0]}, {self.pointer(address)}, align 1")
 
     def prefetch(self, address: Value, level: int = 1) -> None:
         """Into the cache of that level."""
         settings = (self.constant(I32, n) for n in (0, 4 - level, 1))
-        self.call("llvm.prefetch.p0", None, self._pointer(address), *settings)
+        self.call("llvm.prefetch.p0", None, self.pointer(address), *settings)
 
     def load_atomic(self, address: Value) -> Value:
-        return self.emit(I64, f"load atomic i64, {self._pointer(address)} acquire, align 8")
+        return self.emit(I64, f"load atomic i64, {self.pointer(address)} acquire, align 8")
 
     def fence(self) -> None:
         """No later load comes before an earlier one."""
         self.lines.append("fence acquire")
 
     def add_atomic(self, address: Value, amount: Value) -> None:
-        self.emit(I64, f"atomicrmw add {self._pointer(address)}, {amount} seq_cst")
+        self.emit(I64, f"atomicrmw add {self.pointer(address)}, {amount} seq_cst")
 
     def swap_if(self, address: Value, expected: Value, new: Value) -> Value:
         """Atomically replaces `expected` with `new`, and says whether it did."""
-        pair = self.emit(I64, f"cmpxchg {self._pointer(address)}, {expected}, {new} seq_cst seq_cst")
+        pair = self.emit(I64, f"cmpxchg {self.pointer(address)}, {expected}, {new} seq_cst seq_cst")
         return self.emit(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")
 
     def _label(self, name: str, jump: str | None = None) -> None:
@@ -314,3 +330,11 @@ class Code:
             current = index.value
             yield current
             index.value = current + step
+
+    def each(self, count: int, unrolled: bool) -> Iterator[Value | int]:
+        """`range(count)`, as a loop or unrolled."""
+        if unrolled:
+            yield from range(count)
+            return
+        with self.loop(0, count) as index:
+            yield index

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.quant import codec
-from qcandle.quant.formats import BlockFormat, Field, FloatFormat, running_form
+from qcandle.quant.formats import BlockFormat, Field, FloatFormat, HeldFormat, running_form
 from qcandle.quant.tensor import Tensor
 
 STRIP = 32
@@ -43,41 +43,28 @@ def terms(bits: Sequence[int] | np.ndarray) -> list[Term]:
     return [Term(*key, mask) for key, mask in masks.items()]
 
 
-def _side_by_side(elements: np.ndarray, spacing: int) -> list[Term]:
+def side_by_side(elements: np.ndarray, spacing: int) -> list[Term]:
     return terms(np.pad(elements, ((0, 0), (0, spacing - elements.shape[1])), constant_values=-1).ravel())
 
 
-class Layout:
-    def __init__(self, format: FloatFormat | BlockFormat) -> None:
-        self.format, self.words = format, 0
+class Arrangement:
+    """A block's `scalars`, as (file offset, bytes), and where the bits of its `words` come from."""
+
+    def __init__(self, format: HeldFormat, scalars: list[tuple[int, int]], largest: Field | None = None) -> None:
+        """Repacking reads words that are aligned with the `largest` field."""
+        self.block = max(format.block, RUN)
+        self.file_size, self.scalars, self.words = format.row_bytes(self.block), scalars, 0
+        self.head = sum(size for _, size in scalars)
+        self._phase = largest.planes[0].starts[0] // 8 % 4 if largest else 0
         self._origins: dict[int, int] = {}  # bit of our words: bit of the file's block
-        if isinstance(format, FloatFormat):
-            self.block, self.file_size = 32, 32 * format.size
-            self.scalars = [(column * format.size, format.size) for column in range(32)]  # (file offset, bytes)
-        else:
-            self.block, self.file_size = format.block, format.size
-            d = {"f16": [(format.d, 2)], "e8m0": [(format.d, 1)], "none": []}[format.d_kind]
-            self.scalars = d + [(m, 2) for m in [format.m] if m]
-            self._scales, self._mins = self._place_groups([format.scales, format.mins])
-            self._codes = self._place_codes(format.codes)
-        self.head = sum(size for _, size in self.scalars)
-        self.size = self.head + 4 * self.words
 
-    def quad(self, index: int) -> list[Term]:
-        """Codes 4 * index to 4 * index + 3, a byte each."""
-        return _side_by_side(self._codes[4 * index : 4 * index + 4], 8)
-
-    def scale(self, group: int) -> list[Term]:
-        return terms(self._scales[group])
-
-    def minimum(self, group: int, count: int = 1) -> list[Term]:
-        """One group's min, or two in 16 bits each."""
-        return _side_by_side(self._mins[group : group + count], 16)
+    @property
+    def size(self) -> int:
+        return self.head + 4 * self.words
 
     def repacked(self, word: int) -> list[Term]:
         """A word from the file's block. Here a term's `word` is the byte offset of an unaligned 32-bit load."""
-        assert isinstance(self.format, BlockFormat)
-        phase, bits = self.format.codes.planes[0].starts[0] // 8 % 4, []
+        phase, bits = self._phase, []
         for origin in (self._origins.get(bit, -1) for bit in range(32 * word, 32 * word + 32)):
             offset = min(max((origin // 8 - phase) // 4 * 4 + phase, 0), self.file_size - 4)
             bits.append(origin if origin < 0 else 32 * offset + origin - 8 * offset)
@@ -86,6 +73,28 @@ class Layout:
     def _place(self, field: Field, bits: np.ndarray) -> np.ndarray:
         self._origins.update(zip(bits.ravel().tolist(), field.bits.ravel().tolist(), strict=True))
         return bits
+
+
+class Layout(Arrangement):
+    def __init__(self, format: FloatFormat | BlockFormat) -> None:
+        if isinstance(format, FloatFormat):
+            super().__init__(format, [(column * format.size, format.size) for column in range(RUN)])
+            return
+        d = {"f16": [(format.d, 2)], "e8m0": [(format.d, 1)], "none": []}[format.d_kind]
+        super().__init__(format, d + [(m, 2) for m in [format.m] if m], format.codes)
+        self._scales, self._mins = self._place_groups([format.scales, format.mins])
+        self._codes = self._place_codes(format.codes)
+
+    def quad(self, index: int) -> list[Term]:
+        """Codes 4 * index to 4 * index + 3, a byte each."""
+        return side_by_side(self._codes[4 * index : 4 * index + 4], 8)
+
+    def scale(self, group: int) -> list[Term]:
+        return terms(self._scales[group])
+
+    def minimum(self, group: int, count: int = 1) -> list[Term]:
+        """One group's min, or two in 16 bits each."""
+        return side_by_side(self._mins[group : group + count], 16)
 
     def _place_groups(self, fields: list[Field | None]) -> list[np.ndarray]:
         """Even groups run through the low halves of the words and odd ones through the high, so pairs are cheap."""

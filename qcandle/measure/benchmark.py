@@ -114,7 +114,7 @@ class Benchmark:
         for matrix in op.matrices:
             if label == f"matmul {matrix.format.name}":
                 used = share_read(op)
-                demand["read"] += steps * used * matrix.running_bytes
+                demand["read"] += steps * used * matrix.nbytes
                 demand["int8" if matrix.format.block > 1 else "float32"] += (
                     2 * tokens * used * matrix.rows * matrix.columns
                 )

@@ -66,11 +66,11 @@ class Program:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(matrix.running_bytes for matrix in self.matrices) + (self.fill.weight_bytes if self.fill else 0)
+        return sum(matrix.nbytes for matrix in self.matrices) + (self.fill.weight_bytes if self.fill else 0)
 
     def weight_bytes_per_token(self) -> int:
         """What a decode step reads of the weights."""
-        return round(sum(share_read(op) * matrix.running_bytes for op in self.ops for matrix in op.matrices))
+        return round(sum(share_read(op) * matrix.nbytes for op in self.ops for matrix in op.matrices))
 
     def state_bytes_per_token(self, layout: StateLayout, depth: float) -> int:
         return round(sum(layout.read_bytes(state, depth) for op in self.ops for state in op.states))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from qcandle.quant.formats import F16, F32, FloatFormat, Format, GridFormat, running_form
+from qcandle.quant.formats import F16, F32, CompactFormat, FloatFormat, Format, running_form
 from qcandle.quant.packing import steps_and_offsets, unpack
 
 
 def widen(format: Format, data: np.ndarray) -> np.ndarray:
     """uint8 [rows, row bytes] as the same rows in `running_form(format)`."""
-    if not isinstance(format, GridFormat):
+    if not isinstance(format, CompactFormat):
         return data
     from qcandle.quant import grids
 

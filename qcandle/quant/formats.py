@@ -114,9 +114,31 @@ class BlockFormat(Format):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GridFormat(Format):
-    """Codes index a grid of vectors. It runs as `wide`, which holds the same values exactly."""
+    """Each four or eight values are a vector of a grid. `wide` holds the same values exactly, with a code for each.
+
+    A code's top bit comes from `signs`. Their element is eight bits for eight values; or seven, and the eighth makes
+    the parity even; or one bit for all the values that it covers. A scale is `2 * stored + 1`, and `d` is a float16.
+    """
 
     wide: BlockFormat
+    indices: Field
+    signs: Field
+    scales: Field
+    d: Field
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TernaryFormat(Format):
+    """A byte is a fraction of 256, whose base-3 digits are codes of `wide`."""
+
+    wide: BlockFormat
+    runs: tuple[tuple[int, int, int], ...]  # (first byte, stop, digits): all their first digits, then their second ones
+    d: int
+
+
+CompactFormat = GridFormat | TernaryFormat
+HeldFormat = FloatFormat | BlockFormat | CompactFormat
+"""What a backend may keep in memory."""
 
 
 def _field(*planes: Plane, zero: int = 0, signed: bool = False) -> Field:
@@ -173,25 +195,62 @@ TQ2_0 = BlockFormat("TQ2_0", 35, 256, 66, _field(plane(0, 256, 2, 32), zero=1), 
 Q1_0 = BlockFormat("Q1_0", 41, 128, 18, _field(plane(2, 128, 1)), table=(-1, 1), writable=False)
 
 
-def _grid(name: str, id: int, size: int, group: int, unit: float, magnitudes: tuple[int, ...]) -> GridFormat:
-    """The wide form: 128 bytes of codes (a sign bit over a magnitude's index), a byte per scale, and d."""
-    groups, padded = 256 // group, magnitudes + (0,) * (8 - len(magnitudes))
+def _spaced(offset: int, stride: int, repeats: int, width: int, bits: Iterable[int]) -> Plane:
+    """Elements at these bits of a record of `stride` bytes, of which there are `repeats` from byte `offset`."""
+    return Plane(width, tuple(8 * (offset + stride * record) + bit for record in range(repeats) for bit in bits))
+
+
+def _grid(
+    name: str, id: int, size: int, unit: float, levels: tuple[int, ...], indices: Field, signs: Plane, scales: Plane,
+    negated: tuple[int, ...] | None = None, d: Field | None = None,
+) -> GridFormat:  # fmt: skip
+    """`levels` are the grid's distinct values in order, and `negated` what a sign bit makes of them.
+
+    The wide form is 128 bytes of codes (a sign bit over a level's index), a byte per scale, and d.
+    """
+    groups, padding = len(scales.starts), (0,) * (8 - len(levels))
+    table = levels + padding + (negated or tuple(-level for level in levels)) + padding
     wide = BlockFormat(
         f"{name}_WIDE", -id, 256, 130 + groups, _field(plane(0, 256, 4)), d=128 + groups,
-        scales=_field(plane(128, groups, 8)), table=padded + tuple(-level for level in padded), unit=unit,
-        writable=False,
+        scales=_field(plane(128, groups, 8)), table=table, unit=unit, writable=False,
     )  # fmt: skip
-    return GridFormat(name, id, 256, size, wide)
+    d = d or _field(_at(16, ([0], 0)))
+    return GridFormat(name, id, 256, size, wide, indices, _field(signs), _field(scales), d)
 
 
-IQ1_S = _grid("IQ1_S", 19, 50, 32, 1 / 8, (1, 7, 9))
-IQ1_M = _grid("IQ1_M", 29, 56, 16, 1 / 8, (1, 7, 9))
-IQ2_XXS = _grid("IQ2_XXS", 16, 66, 32, 1 / 8, (8, 25, 43))
-IQ2_XS = _grid("IQ2_XS", 17, 74, 16, 1 / 8, (8, 25, 43))
-IQ2_S = _grid("IQ2_S", 22, 82, 16, 1 / 8, (8, 25, 43))
-IQ3_XXS = _grid("IQ3_XXS", 18, 98, 32, 1 / 4, (4, 12, 20, 28, 36, 44, 52, 62))
-IQ3_S = _grid("IQ3_S", 21, 110, 32, 1, (1, 3, 5, 7, 9, 11, 13, 15))
-TQ1_0 = GridFormat("TQ1_0", 34, 256, 54, TQ2_0)
+_UP, _DOWN = (-7, 1, 9), (-9, -1, 7)  # IQ1's grid of -1, 0 and 1, moved by an eighth
+_IQ2, _SEVENS = (8, 25, 43), (0, 7, 14, 21)
+
+IQ1_S = _grid(
+    "IQ1_S", 19, 50, 1 / 8, _UP, _field(plane(2, 32, 8), _spaced(34, 2, 8, 3, (0, 3, 6, 9))),
+    signs=_spaced(34, 2, 8, 1, [15]), scales=_spaced(34, 2, 8, 3, [12]), negated=_DOWN,
+)  # fmt: skip
+IQ1_M = _grid(
+    "IQ1_M", 29, 56, 1 / 8, _UP, _field(plane(0, 32, 8), _spaced(32, 1, 16, 3, (0, 4))),
+    signs=_spaced(32, 1, 16, 1, (3, 7)), scales=_spaced(48, 2, 4, 3, (0, 3, 6, 9)), negated=_DOWN,
+    d=_field(*(_at(4, ([byte], 4)) for byte in range(49, 56, 2))),
+)  # fmt: skip
+IQ2_XXS = _grid(
+    "IQ2_XXS", 16, 66, 1 / 8, _IQ2, _field(_spaced(2, 8, 8, 8, (0, 8, 16, 24))),
+    signs=_spaced(6, 8, 8, 7, _SEVENS), scales=_spaced(6, 8, 8, 4, [28]),
+)  # fmt: skip
+IQ2_XS = _grid(
+    "IQ2_XS", 17, 74, 1 / 8, _IQ2, _field(_spaced(2, 2, 32, 9, [0])),
+    signs=_spaced(2, 2, 32, 7, [9]), scales=plane(66, 16, 4),
+)  # fmt: skip
+IQ2_S = _grid(
+    "IQ2_S", 22, 82, 1 / 8, _IQ2, _field(plane(2, 32, 8), plane(66, 32, 2)),
+    signs=plane(34, 32, 8), scales=plane(74, 16, 4),
+)  # fmt: skip
+IQ3_XXS = _grid(
+    "IQ3_XXS", 18, 98, 1 / 4, (4, 12, 20, 28, 36, 44, 52, 62), _field(plane(2, 64, 8)),
+    signs=_spaced(66, 4, 8, 7, _SEVENS), scales=_spaced(66, 4, 8, 4, [28]),
+)  # fmt: skip
+IQ3_S = _grid(
+    "IQ3_S", 21, 110, 1, (1, 3, 5, 7, 9, 11, 13, 15), _field(plane(2, 64, 8), plane(66, 64, 1)),
+    signs=plane(74, 32, 8), scales=plane(106, 8, 4),
+)  # fmt: skip
+TQ1_0 = TernaryFormat("TQ1_0", 34, 256, 54, TQ2_0, ((0, 32, 5), (32, 48, 5), (48, 52, 4)), d=52)
 
 FORMATS: dict[str, Format] = {value.name: value for value in list(globals().values()) if isinstance(value, Format)}
 """Every type that runs."""
@@ -229,8 +288,8 @@ def writable(name: str) -> FloatFormat | BlockFormat:
 
 
 def running_form(format: Format) -> FloatFormat | BlockFormat:
-    """The format in which kernels hold a tensor of this type."""
-    if isinstance(format, GridFormat):
+    """The format whose arithmetic kernels use for a tensor of this type."""
+    if isinstance(format, CompactFormat):
         return format.wide
     if isinstance(format, FloatFormat | BlockFormat):
         return format

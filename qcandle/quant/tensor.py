@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.quant import codec
-from qcandle.quant.formats import F32, Format, running_form
+from qcandle.quant.formats import F32, Format
 
 
 class Origin(NamedTuple):
@@ -77,11 +77,6 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.rows * self.format.row_bytes(self.columns)
-
-    @property
-    def running_bytes(self) -> int:
-        """Its size once loaded, which is larger than `nbytes` for the types that are widened."""
-        return self.rows * running_form(self.format).row_bytes(self.columns)
 
     def slice(self, start: int, stop: int) -> "Tensor":
         """A range of rows as a matrix."""

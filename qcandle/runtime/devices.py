@@ -31,7 +31,7 @@ def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None
     from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
 
     needed, free = program.weight_bytes, system.available_memory()
-    private = needed if mmap is False else sum(each.running_bytes for each in program.matrices if not each.origin)
+    private = needed if mmap is False else sum(each.nbytes for each in program.matrices if not each.origin)
     shortage = f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free."
     if private > free:
         remedy = "Allow --mmap, close" if mmap is False else "Close"
@@ -150,7 +150,7 @@ def create_companion(program: Program, model: Engine) -> Engine:
 
     lender = model.backend
     assert isinstance(lender, CpuBackend)
-    needed = sum(matrix.running_bytes for matrix in {*program.matrices} - {*model.program.matrices})
+    needed = sum(matrix.nbytes for matrix in {*program.matrices} - {*model.program.matrices})
     if not lender.mapped and needed + HEADROOM > (free := system.available_memory()):
         raise QcandleError(f"It needs {report.size(needed)} of memory but only {report.size(free)} is free.")
     backend = CpuBackend(program, lender.layout.kv_type, lender.threads, mapped=lender.mapped, lender=lender)

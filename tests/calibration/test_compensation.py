@@ -9,6 +9,7 @@ from qcandle.calibration.fit import Fit
 from qcandle.jit import isa
 from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat
 from qcandle.quant.quantizer import quantize_rows
+from tests.support.instruction_sets import EXTENSIONS
 
 FORMATS = [format for format in WRITABLE.values() if isinstance(format, BlockFormat)]
 COLUMNS = 768
@@ -66,7 +67,7 @@ def test_coordinate_descent_lowers_the_cost_of_rows_and_raises_none(format):
     assert (after < 1.0001 * before).all() and after.sum() < 0.995 * before.sum()
 
 
-@pytest.mark.parametrize("name", [other.name for other in isa.available()[1:]])
+@pytest.mark.parametrize("name", [other.name for other in isa.available()[1:] if other not in EXTENSIONS])
 def test_other_instruction_sets_do_as_well(name, monkeypatch):
     usual = gain(Q4_K)
     monkeypatch.setenv("QCANDLE_ISA", name)

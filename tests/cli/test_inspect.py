@@ -19,14 +19,13 @@ def inspect(capsys):
     return inspect
 
 
-def test_memory_counts_widened_weights_and_the_cache(tmp_path, inspect):
+def test_memory_counts_the_weights_and_the_cache(tmp_path, inspect):
     model = files.small_model(format="Q8_0", hidden=256)
     model.tensors["blk.0.ffn_down.weight"] = random_tensor(IQ2_XXS, (64, 256))
     facts = inspect(files.saved(tmp_path / "m.gguf", model), "--json")
     assert facts["types"]["IQ2_XXS"] == {"tensors": 1, "parameters": 16384, "bytes": 4224, "bits_per_weight": 2.0625}
-    widening = 64 * (IQ2_XXS.wide.size - IQ2_XXS.size)
     cache = 2 * 512 * 2 * 2 * 16 * 2  # layers, positions, keys and values, heads, their padded size, bytes
-    assert facts["memory"] == {"weights": facts["bytes"] + widening, "kv_cache": cache, "context": 512}
+    assert facts["memory"] == {"weights": facts["bytes"], "kv_cache": cache, "context": 512}
     assert facts["metadata"]["tokenizer.ggml.tokens"] == files.PIECES
     assert "131.1 kB for a full KV cache of 512 tokens" in inspect(tmp_path / "m.gguf")
 

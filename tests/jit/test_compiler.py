@@ -48,10 +48,12 @@ def test_exp(instruction_set):
 
 
 DOT_PRODUCTS = {
+    "amx": "tdpbsud",
     "avx512vnni": "vpdpbusd\t%zmm",
     "avx512": "vpmaddubsw\t%zmm",
     "avxvnni": "{vex}\tvpdpbusd\t%ymm",
     "avx2": "vpmaddubsw",
+    "i8mm": "smmla",
     "neon": "sdot",
 }
 

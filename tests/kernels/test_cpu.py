@@ -7,11 +7,10 @@ import pytest
 
 from qcandle.base import system
 from qcandle.kernels.cpu import CpuBackend, blocks
+from qcandle.kernels.cpu.encoding import encoding_for
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.program import functions
-from qcandle.quant import packing
 from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K, BlockFormat
-from qcandle.quant.tensor import Tensor
 from tests.support import programs
 from tests.support.oracles import relative_error
 
@@ -39,17 +38,15 @@ def test_lookups():
 
 
 @each_format
-def test_product(format):
-    check(programs.product(format), [1, 1, 2, 3, 5, 8, 9, 13, 29], 2e-6, tokens=list(range(71)))
+def test_product(format, instruction_set):
+    program = programs.product(format, limits=encoding_for(format, instruction_set).limits)
+    check(program, [1, 1, 2, 3, 5, 8, 9, 13, 29], 2e-6, tokens=list(range(71)))
 
 
 @pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=str)
-def test_extreme_codes_do_not_overflow(format):
-    columns = programs.columns_for(format)
-    fields = packing.unpack(format, programs.random_tensor(format, (2, columns)).read(0, 2))
-    fields.codes.reshape(2, -1)[:] = [[np.argmin(format.levels)], [np.argmax(format.levels)]]
-    matrix = Tensor.from_bytes(format, (2, columns), packing.pack(format, fields))
-    check(programs.product(format, matrix), [1, 1, 10], 1e-5, tokens=list(range(12)))
+def test_extreme_codes_do_not_overflow(format, instruction_set):
+    program = programs.product(format, programs.extreme_codes(format), encoding_for(format, instruction_set).limits)
+    check(program, [1, 1, 8, 10], 1e-5, tokens=list(range(20)))
 
 
 def test_scaled_products():

@@ -8,7 +8,7 @@ import pytest
 
 from qcandle.base.errors import QcandleError
 from qcandle.quant import codec, formats, packing
-from qcandle.quant.formats import FORMATS, BlockFormat, GridFormat
+from qcandle.quant.formats import FORMATS, BlockFormat, CompactFormat
 from qcandle.quant.tensor import Tensor
 from tests.support.blocks import random_tensor
 from tests.support.oracles import llama_cpp_folder
@@ -49,7 +49,7 @@ def test_packing_undoes_unpacking(format):
 
 
 def test_widened_types_stay_small():
-    assert max(f.wide.bits_per_weight for f in FORMATS.values() if isinstance(f, GridFormat)) <= 4.75
+    assert max(f.wide.bits_per_weight for f in FORMATS.values() if isinstance(f, CompactFormat)) <= 4.75
 
 
 def test_other_types_are_refused_by_name():

@@ -1,6 +1,7 @@
 """Runs a test on each instruction set that this machine has, and on a stand-in for each kind of VNNI that it lacks.
 
 A stand-in has the same lanes, tiles and input encoding, and builds the missing instructions from AVX2 ones.
+`EXTENSIONS` differ from another set only in some products, so only the tests of those run on them.
 """
 
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pytest
 
 from qcandle.jit import isa
 from qcandle.jit.vector import I8, I16, I32
+from tests.support import amx
 
 AVX2 = isa.ISAS["avx2"]
 STAND_INS = [
@@ -16,6 +18,8 @@ STAND_INS = [
     for missing in isa.ISAS.values()
     if missing.dot == "vnni" and missing not in isa.available() and AVX2 in isa.available()
 ]
+_ALL = [*isa.available(), *STAND_INS]
+EXTENSIONS = [each for each in _ALL if each.many != "vectors" or each.name.startswith("avx512vbmi")]
 
 
 def _by_halves(k, name, kind, *operands):
@@ -23,12 +27,13 @@ def _by_halves(k, name, kind, *operands):
     halves = [
         k.call(name, kind, *(x.pick(range(start, start + lanes // 2)) for x in operands)) for start in (0, lanes // 2)
     ]
-    mask = k.constant(I32.of(2 * kind.lanes), range(2 * kind.lanes))
-    return k.emit(kind.of(2 * kind.lanes), f"shufflevector {halves[0]}, {halves[1]}, {mask}")
+    return k.join(*halves)
 
 
 def _emulating(call):
     def emulate(k, name, result, *operands):
+        if k.isa in STAND_INS and ("tile" in name or "tdp" in name):
+            return amx.emulate(k, name.removeprefix("llvm.x86."), *operands)
         if k.isa not in STAND_INS or ".avx512." not in name:
             return call(k, name, result, *operands)
         if "pshuf" in name:
@@ -45,12 +50,16 @@ def _emulating(call):
     return emulate
 
 
-@pytest.fixture(params=[*isa.available(), *STAND_INS], ids=lambda choice: choice.name)
-def instruction_set(request, monkeypatch):
-    if request.param in STAND_INS:
-        monkeypatch.setattr(isa, "current", lambda: request.param)
+def use(choice, monkeypatch):
+    if choice in STAND_INS:
+        monkeypatch.setattr(isa, "current", lambda: choice)
         monkeypatch.setattr(isa.Machine, "pin", lambda k, x: x)  # no register here holds 16 lanes
         monkeypatch.setattr(isa.Machine, "call", _emulating(isa.Machine.call))
     else:
-        monkeypatch.setenv("QCANDLE_ISA", request.param.name)
+        monkeypatch.setenv("QCANDLE_ISA", choice.name)
+
+
+@pytest.fixture(params=[each for each in _ALL if each not in EXTENSIONS], ids=lambda choice: choice.name)
+def instruction_set(request, monkeypatch):
+    use(request.param, monkeypatch)
     return request.param

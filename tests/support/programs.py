@@ -9,6 +9,7 @@ from qcandle.program.graph import Graph
 from qcandle.program.node import Node
 from qcandle.program.ops import Dense, Rope, Router
 from qcandle.program.state import KVCache
+from qcandle.quant import packing
 from qcandle.quant.formats import F16, F32, NVFP4, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.encoder_input import EncoderInput
@@ -59,12 +60,21 @@ def scaled_products():
     return g.finish(out=g.experts(x, routing, (gate, up), lambda gate, up: silu(gate) * up, down))
 
 
-def product(format, matrix=None):
-    """Its inputs are exact in int8, so it can be held to float32's accuracy."""
-    g, columns = Graph(), columns_for(format)
-    inputs = np.random.default_rng(1).integers(-127, 128, (VOCABULARY, columns)).astype(np.float32)
-    inputs[0], inputs[1], inputs[2] = 127, -127, 0
-    inputs[3:, ::32] = 127
+def extreme_codes(format):
+    """A row of the lowest level, and one of the highest."""
+    shape = (2, columns_for(format))
+    fields = packing.unpack(format, random_tensor(format, shape).read(0, 2))
+    fields.codes.reshape(2, -1)[:] = [[np.argmin(format.levels)], [np.argmax(format.levels)]]
+    return Tensor.from_bytes(format, shape, packing.pack(format, fields))
+
+
+def product(format, matrix=None, limits=(-127, 127)):
+    """Its inputs are exact in int8 within these limits, so it can be held to float32's accuracy."""
+    g, columns, (low, high) = Graph(), columns_for(format), limits
+    inputs = np.random.default_rng(1).integers(low, high + 1, (VOCABULARY, columns)).astype(np.float32)
+    inputs[0], inputs[1], inputs[2], inputs[3], inputs[4] = -low, low, 0, high, low
+    inputs[3:, ::32], inputs[3:, 1::32] = low, high
+    inputs[5::2] *= -1
     matrix = matrix or random_tensor(format, (77, columns))
     return g.finish(out=g.linear(g.embed(Tensor.from_floats(inputs / 64)), Dense(matrix, _vector(matrix.rows, 2))))
 

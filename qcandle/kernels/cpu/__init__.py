@@ -60,7 +60,10 @@ class CpuBackend:
     def _lower(self, matrices: dict[Tensor, Matrix]) -> None:
         starts = (matrix for op in self.program.ops for matrix in op.matrices if isinstance(matrix, FirstRows))
         self.matrices: dict[Tensor, Matrix] = matrices | {start: matrices[start.whole].view(start) for start in starts}
-        self._plan, self._owners = Plan(self.program, self.matrices, self.layout, self.isa, self.max_tokens), list[Op]()
+        self._plan, self._owners = (
+            Plan(self.program, self.matrices, self.layout, self.isa, self.max_tokens, self.threads),
+            list[Op](),
+        )
         for op in self.program.ops:
             lower(op, self._plan)
             self._owners += [op] * (len(self._plan.steps) - len(self._owners))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qcandle.kernels.cpu import attention, elementwise, experts, kv_cache, linear, mapped, product, recurrent, rows
-from qcandle.kernels.cpu.panels import Encoding, encoding_for
+from qcandle.kernels.cpu.encoding import Encoding, encoding_for
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.tables import SPARE_PARTIALS, Angles, AttentionTables, RecurrentTables
 from qcandle.kernels.layout import SLAB, STRIP
@@ -27,7 +27,7 @@ def lower(op: ops.Op, plan: Plan) -> None:
 def _embed(op: ops.Embed, plan: Plan) -> None:
     table = plan.matrices[op.table]
     plan.row_step(
-        "embed", rows.embed(plan.isa, table.format, op.table.columns), plan.per_row(op.outs[0]), table=table.data,
+        "embed", rows.embed(plan.isa, table.held, op.table.columns), plan.per_row(op.outs[0]), table=table.data,
         panel_bytes=table.panel_bytes, rows=plan.indices[op.index], out=op.outs[0], scale=float(op.scale),
     )  # fmt: skip
 
@@ -92,7 +92,7 @@ def _encode(
         order = plan.memory("in order", 8 * capacity).view(np.int64)
         order[:] = np.arange(capacity)
     encoded: Encoded = {}
-    for encoding in dict.fromkeys(encoding_for(plan.matrices[tensor].format, plan.isa) for tensor in tensors):
+    for encoding in dict.fromkeys(encoding_for(plan.matrices[tensor].held, plan.isa) for tensor in tensors):
         slab_bytes = capacity * encoding.record
         out = plan.memory(encoding, -(-width // SLAB) * slab_bytes)
         step(
@@ -105,22 +105,23 @@ def _encode(
 
 def _project(
     plan: Plan, projection: Projection, encoded: Encoded, out: np.ndarray, groups: np.ndarray, count: int,
-    waits: bool = True,
+    waits: bool = True, parts: int = 1,
 ) -> None:  # fmt: skip
     factors = []
     for layer in projection.layers:
         matrix = plan.matrices[layer.weight]
-        encoding, bias = encoding_for(matrix.format, plan.isa), plan.vectors(layer.bias, matrix.rows)
+        encoding, bias = encoding_for(matrix.held, plan.isa), plan.vectors(layer.bias, matrix.rows)
         inputs, slab_bytes = encoded[encoding]
         factors += [matrix.data.ctypes.data, matrix.panel_bytes, matrix.blocks, matrix.strip_bytes]
         factors += [inputs.ctypes.data, encoding.record, slab_bytes]
         factors += [bias.ctypes.data, bias.strides[0] if len(bias) > 1 else 0]
         scale = plan.vectors(layer.scale, matrix.rows)
         factors += [0 if layer.scale is None else scale.ctypes.data, scale.strides[0]]
-        factors += [product.strip_product(plan.isa, matrix.format, regime).address for regime in product.REGIMES]
+        factors += [product.strip_product(plan.isa, matrix.held, regime).address for regime in product.REGIMES]
+        factors += [product.most_few(plan.isa, matrix.held)]
     plan.step(
-        f"matmul {matrix.format.name}", linear.linear(plan.isa, len(projection.layers), projection.epilogue), count,
-        matrix.strips, waits, factors=plan.integers(factors), strips=matrix.strips, groups=groups, out=out,
+        f"matmul {matrix.name}", linear.linear(plan.isa, len(projection.layers), projection.epilogue), count,
+        matrix.strips, waits, factors=plan.integers(factors), strips=matrix.strips, groups=groups, parts=parts, out=out,
         stride=out.strides[0], operands=plan.operands(projection.operands),
     )  # fmt: skip
     if matrix.experts == 1:
@@ -134,9 +135,14 @@ def _project(
 @lower.register
 def _linear(op: ops.Linear, plan: Plan) -> None:
     encoded = _encode(plan, plan.buffer(op.x), list(op.matrices), plan.per_row(op.x), norm=op.norm)
-    extent, count = plan.extents[int(op.x.selected)], plan.per_row(op.x, at_most=1)
+    which, strips = int(op.x.selected), sum(plan.matrices[each.layers[0].weight].strips for each in op.projections)
+    parts = linear.parts_for(plan.threads, strips)
+    count = plan.count(
+        ("parts", which, parts),
+        lambda *sizes: sizes[which] and -(-sizes[which] // linear.part_length(sizes[which], parts)),
+    )
     for out, projection in zip(op.outs, op.projections, strict=True):
-        _project(plan, projection, encoded, plan.buffer(out), extent, count, out is op.outs[0])
+        _project(plan, projection, encoded, plan.buffer(out), plan.extents[which], count, out is op.outs[0], parts)
 
 
 @lower.register

@@ -39,7 +39,7 @@ def map_matrices(tensors: list[Tensor], isa: Isa, threads: int) -> dict[Tensor, 
     if not origins:
         return private
     matrices = Matrices(list(origins), isa)
-    path, fits = _path(origins, isa), matrices.nbytes <= system.available_memory()
+    path, fits = _path(origins, isa, matrices.widened), matrices.nbytes <= system.available_memory()
     try:
         if not (path.is_file() and path.stat().st_size == matrices.nbytes):
             _write(path, matrices, threads)
@@ -85,10 +85,12 @@ def _advise(
             k.call_address(advise, piece, (start + size - piece).min(_READ_AHEAD), k.constant(I64, _WILL_NEED))
 
 
-def _path(origins: dict[Tensor, Origin], isa: Isa) -> Path:
+def _path(origins: dict[Tensor, Origin], isa: Isa, widened: bool) -> Path:
     """NAME-FILE-MATRICES-STATE.bin. The state covers the model's files and the code that repacks them."""
     model = Path(next(iter(origins.values())).path)
-    chosen = cache.digest(isa.name, repr([(origin.part, tensor.shape) for tensor, origin in origins.items()]))
+    chosen = cache.digest(
+        isa.name, repr(widened), repr([(origin.part, tensor.shape) for tensor, origin in origins.items()])
+    )
     code = map(sources.digest, sorted(sources.imported_files(Path(__file__).with_name("matrix.py"))))
     state = cache.digest(VERSION, repr([origin.state for origin in origins.values()]), *code)
     name = re.sub(r"[^\w.-]", "_", model.stem)[:60]

@@ -14,16 +14,17 @@ from qcandle.base import system
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I32, Type, Value
+from qcandle.kernels.cpu.compact import arrangement
 from qcandle.kernels.cpu.panels import combine
-from qcandle.kernels.layout import STRIP, Strips, layout_of, whole_blocks
-from qcandle.quant.formats import BlockFormat, FloatFormat
+from qcandle.kernels.layout import STRIP, Strips, whole_blocks
+from qcandle.quant.formats import CompactFormat, HeldFormat, running_form
 from qcandle.quant.tensor import Tensor
 
 
 @Kernel
 def repack(
     k: Machine,
-    format: FloatFormat | BlockFormat,
+    format: HeldFormat,
     /,
     source: Value,
     rows: Value,
@@ -32,7 +33,7 @@ def repack(
     panel_bytes: Value,
 ) -> None:
     """The last row also fills the rest of its strip."""
-    layout = layout_of(format)
+    layout = arrangement(format)
     with k.loop(0, (rows + (STRIP - 1)) // STRIP * STRIP, k.lanes) as first:
         starts = [source + (first + lane).min(rows - 1) * blocks * layout.file_size for lane in range(k.lanes)]
         with k.loop(0, blocks) as block:
@@ -53,9 +54,11 @@ def repack(
 class Matrix(Strips):
     """A tensor's place in memory. Sizes and `data` are of its first panels; the rest are `panel_bytes` apart."""
 
-    def __init__(self, tensor: Tensor, isa: Isa) -> None:
+    def __init__(self, tensor: Tensor, isa: Isa, widen: bool) -> None:
         super().__init__(tensor)
-        self._tensor, self._isa, layout = tensor, isa, layout_of(self.format)
+        self.name = tensor.format.name
+        self.held = tensor.format if isinstance(tensor.format, CompactFormat) and not widen else self.format
+        self._tensor, self._isa, layout = tensor, isa, arrangement(self.held)
         self.blocks = -(-self.columns // layout.block)
         self.strip_bytes = self.blocks * isa.lanes * layout.size
         self.nbytes = -(-self.experts * self.strips * self.strip_bytes // 64) * 64
@@ -63,23 +66,35 @@ class Matrix(Strips):
         self.paged_out = False  # parts of it will often be on disk only
 
     def view(self, first_rows: Tensor) -> "Matrix":
-        view = Matrix(first_rows, self._isa)
+        view = Matrix(first_rows, self._isa, self.held is self.format)
         view.data, view.panel_bytes = self.data, self.panel_bytes
         return view
 
     def fill(self, expert: int, start: int, stop: int) -> None:
         first, last = expert * self.rows + start, expert * self.rows + stop
-        source = whole_blocks(self._tensor, first, last)
+        compact = isinstance(self.held, CompactFormat)
+        source = (
+            np.ascontiguousarray(self._tensor.read(first, last)) if compact else whole_blocks(self._tensor, first, last)
+        )
         target = self.data[(expert * self.strips + start // STRIP) * self.strip_bytes :]
-        repack(self._isa, self.format)(source, stop - start, self.blocks, target, self.panel_bytes)
+        repack(self._isa, self.held)(source, stop - start, self.blocks, target, self.panel_bytes)
         self._tensor.release(first, last)
+
+
+def _widens(tensors: list[Tensor], isa: Isa) -> bool:
+    """Without byte permutes, compact types decode faster in their wide form. They get it if memory is plentiful."""
+    if isa.byte_permutes or not any(isinstance(tensor.format, CompactFormat) for tensor in tensors):
+        return False
+    size = sum(tensor.rows * running_form(tensor.format).row_bytes(tensor.columns) for tensor in tensors)
+    return size <= system.available_memory() // 2
 
 
 class Matrices:
     """Tensors' places in one run of `nbytes`, in the order in which a step reads them."""
 
     def __init__(self, tensors: list[Tensor], isa: Isa) -> None:
-        self.of, panels = {tensor: Matrix(tensor, isa) for tensor in tensors}, STRIP // isa.lanes
+        self.widened = _widens(tensors, isa)
+        self.of, panels = {tensor: Matrix(tensor, isa, self.widened) for tensor in tensors}, STRIP // isa.lanes
         used = sum(matrix.nbytes for matrix in self.of.values())
         self._panel_bytes = -(-used // 4096) * 4096 + 4096 // panels  # staggered over the cache's sets
         self.nbytes = panels * self._panel_bytes

@@ -34,8 +34,10 @@ def _overwrites(op: Op) -> bool:
 
 class Plan:
     def __init__(
-        self, program: Program, matrices: dict[Tensor, Matrix], layout: StateLayout, isa: Isa, max_tokens: int
-    ) -> None:
+        self, program: Program, matrices: dict[Tensor, Matrix], layout: StateLayout, isa: Isa, max_tokens: int,
+        threads: int,
+    ) -> None:  # fmt: skip
+        self.threads = threads
         self.matrices, self.layout, self.isa, self.max_tokens = matrices, layout, isa, max_tokens
         self._numbers, self._held = program.plan_buffers(_overwrites), list[Any]()
         self._constants, self._row_step = Arena(), -1

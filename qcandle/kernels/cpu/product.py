@@ -13,40 +13,65 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
+from qcandle.jit import amx
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I64, Cell, Value
+from qcandle.kernels.cpu import dots
+from qcandle.kernels.cpu.compact import arrangement, panel_of
+from qcandle.kernels.cpu.encoding import encoding_for
+from qcandle.kernels.cpu.operands import Operands
 from qcandle.kernels.cpu.panels import Panel
-from qcandle.kernels.cpu.tile import Operands, Sums, Tile, crowded
-from qcandle.kernels.layout import SLAB, STRIP, layout_of
-from qcandle.quant.formats import BlockFormat, FloatFormat
+from qcandle.kernels.cpu.tile import SPILL, Sums, Tile, crowded
+from qcandle.kernels.layout import SLAB, STRIP
+from qcandle.quant.formats import CompactFormat, FloatFormat, HeldFormat
 
 Regime = Literal["one", "few", "many"]
 REGIMES: tuple[Regime, ...] = ("one", "few", "many")
-TOKEN_PADDING = 8  # a tile may read, and sum into scratch, this many tokens past the last
+TOKEN_PADDING = 16  # a tile may read, and sum into scratch, this many tokens past the last
 _STAGED = SLAB * STRIP * 4  # bytes at most
-SCRATCH = _STAGED + 2048
+SCRATCH = _STAGED + SPILL
 AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
 
 
-def tile_shape(isa: Isa, regime: Regime, format: FloatFormat | BlockFormat) -> tuple[int, int]:
-    """(panels, tokens) that are summed in registers at once."""
+def most_few(isa: Isa, format: HeldFormat) -> int:
+    """The most tokens for which it pays to unpack the weights again for each tile."""
+    return 4 if isinstance(format, CompactFormat) else 8 if encoding_for(format, isa).winograd else isa.few
+
+
+def tile_shapes(isa: Isa, regime: Regime, format: HeldFormat) -> list[tuple[int, int]]:
+    """(panels, tokens) that are summed in registers at once. Each later shape is for the tokens that are left."""
     if regime == "one":
-        return min(STRIP // isa.lanes, 4), 1
+        return [(1 if isinstance(format, CompactFormat) else min(STRIP // isa.lanes, 4), 1)]
     if regime == "few":
-        return 2, 4
+        return [(1, 4), (1, 2)] if isinstance(format, CompactFormat) else [(2, 4), (2, 2)]
     if isinstance(format, FloatFormat):
-        return (2, 8) if isa.lanes == 16 else (4, 4) if isa.registers > 16 else (2, 6)
-    return (2, 6) if isa.lanes == 16 else (4, 3) if isa.registers > 16 else (2, 4)
+        return [(2, 8) if isa.lanes == 16 else (4, 4) if isa.registers > 16 else (2, 6)]
+    if isa.many == "amx":
+        return [(2, amx.ROWS)]
+    if isa.lanes == 16 or isa.many == "i8mm":
+        return [(2, 6), (2, 2)]
+    return [(4, 3)] if isa.registers > 16 else [(2, 4), (2, 2)]
+
+
+def _cut(tokens: Value, shapes: list[tuple[int, int]], panels: int) -> tuple[list[tuple[Value, Value]], Value]:
+    """Each shape's range of tokens, and the number of tiles in all. The last tile may pass the end."""
+    ranges, start, tiles = [], tokens.code.constant(I64, 0), tokens.code.constant(I64, 0)
+    padded = (tokens + (shapes[-1][1] - 1)) // shapes[-1][1] * shapes[-1][1]
+    for height, width in shapes:
+        count = (padded - start) // width
+        ranges.append((start, start + count * width))
+        start, tiles = ranges[-1][1], tiles + count * (panels // height)
+    return ranges, tiles
 
 
 @contextlib.contextmanager
-def _sums(k: Machine, first: Value, panels: int, tokens: int, floats: bool) -> Iterator[Sums]:
-    """A tile's sums, in registers if there is room."""
+def _sums(k: Machine, first: Value, panels: int, tokens: int, in_memory: bool) -> Iterator[Sums]:
+    """A tile's sums."""
     cells: Sums = {
         (p, t): Cell(first + 4 * (t * STRIP + p * k.lanes), k.floats) for t in range(tokens) for p in range(panels)
     }
-    if not floats and crowded(k, len(cells)):
+    if in_memory:
         yield cells
         return
     sums: Sums = {key: k.variable(cell.value) for key, cell in cells.items()}
@@ -79,38 +104,42 @@ class _Fetcher:
 
 @Kernel
 def strip_product(
-    k: Machine, format: FloatFormat | BlockFormat, regime: Regime, /,
+    k: Machine, format: HeldFormat, regime: Regime, /,
     weights: Value, panel_bytes: Value, blocks: Value, inputs: Value, slab_bytes: Value,
     tokens: Value, sums: Value, scratch: Value,
 ) -> None:  # fmt: skip
     """sums[token][row] += strip . inputs[token]"""
-    operands, (height, widest) = Operands(k, format, regime == "many"), tile_shape(k.isa, regime, format)
-    block_bytes, encoding, panels = k.lanes * layout_of(format).size, operands.encoding, STRIP // k.lanes
-    slab_blocks, passes, floats = SLAB // encoding.block, panels // height, isinstance(format, FloatFormat)
-    visits = ((tokens + (widest - 1)) // widest if widest > 1 else k.constant(I64, 1)) * passes
+    operands, shapes = Operands(k, format, regime == "many"), tile_shapes(k.isa, regime, format)
+    block_bytes, encoding, panels = k.lanes * arrangement(format).size, operands.encoding, STRIP // k.lanes
+    slab_blocks, floats = SLAB // encoding.block, isinstance(format, FloatFormat)
+    ranges, visits = _cut(k.constant(I64, 1) if regime == "one" else tokens, shapes, panels)
     lead = (visits > 1).where(slab_blocks * block_bytes, block_bytes if operands.staged else 0) + AHEAD // panels
     fetcher = _Fetcher(k, weights + lead, panel_bytes, block_bytes, visits)
 
-    with k.loop(0, blocks, slab_blocks) as first:
+    assert slab_blocks * panels * operands.size <= _STAGED
+    setup = amx.Tiles(k).configured(encoding.span) if operands.method is dots.multiplied else contextlib.nullcontext()
+
+    with setup, k.loop(0, blocks, slab_blocks) as first:
         slab, slab_inputs = weights + first * block_bytes, inputs + first // slab_blocks * slab_bytes
         count = (blocks - first).min(slab_blocks) if slab_blocks > 1 else 1
 
         def source(block: Value, panel: Value) -> tuple[Panel, Value]:
-            stored = Panel(k, format, slab + panel * panel_bytes + block * block_bytes)
+            stored = panel_of(k, format, slab + panel * panel_bytes + block * block_bytes)
             return stored, scratch + (block * panels + panel) * operands.size
 
-        def add_tiles(start: Value | int, stop: Value | int, width: int) -> None:
+        def add_tiles(start: Value, stop: Value, height: int, width: int) -> None:
+            in_memory = not floats and (slab_blocks == 1 or crowded(k, height * width))
             with (
                 k.loop(start, stop, width) as token,
-                k.loop(0, passes) as part,
-                _sums(k, sums + (token * STRIP + part * (height * k.lanes)) * 4, height, width, floats) as tile_sums,
+                k.loop(0, panels // height) as part,
+                _sums(k, sums + (token * STRIP + part * (height * k.lanes)) * 4, height, width, in_memory) as tile_sums,
             ):
                 if regime == "many":
                     fetcher.advance(count)
                 with k.loop(0, count) as block:
                     tile_inputs = slab_inputs + token * encoding.record
 
-                    def between(run: Value, runs: int) -> None:
+                    def between(run: Value | int, runs: int) -> None:
                         if regime != "many":
                             fetcher.advance(1, runs)
                         elif k.isa.prefetch_inputs:
@@ -125,9 +154,7 @@ def strip_product(
         if operands.staged:
             with k.loop(0, count) as block, k.loop(0, panels) as panel:
                 operands.stage(*source(block, panel))
-        if regime == "few":  # the last tile may be half as wide
-            whole = (tokens + (widest // 2 - 1)) // widest * widest
-            add_tiles(0, whole, widest)
-            add_tiles(whole, tokens, widest // 2)
-        else:
-            add_tiles(0, 1 if regime == "one" else tokens, widest)
+                if "excess" in operands.staged:
+                    Tile(operands, [source(block, panel)], inputs, {}, scratch + _STAGED).stage_excess()
+        for tokens_range, shape in zip(ranges, shapes, strict=True):
+            add_tiles(*tokens_range, *shape)

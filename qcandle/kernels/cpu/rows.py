@@ -9,10 +9,11 @@ import operator
 
 from qcandle.jit.compiler import Kernel, Real
 from qcandle.jit.isa import Machine
-from qcandle.jit.vector import F32, I8, I16, I32, Value
-from qcandle.kernels.cpu.panels import Encoding, Panel
-from qcandle.kernels.layout import RUN, SLAB, STRIP, layout_of
-from qcandle.quant.formats import BlockFormat, FloatFormat
+from qcandle.jit.vector import F32, I8, I32, Value
+from qcandle.kernels.cpu.compact import arrangement, panel_of
+from qcandle.kernels.cpu.encoding import Encoding, encode_integers, transposed
+from qcandle.kernels.layout import RUN, SLAB, STRIP
+from qcandle.quant.formats import FloatFormat, GridFormat, HeldFormat, running_form
 
 
 def row_stride(width: int) -> int:
@@ -122,27 +123,29 @@ def select(
 
 @Kernel
 def embed(
-    k: Machine, format: FloatFormat | BlockFormat, width: int, /, first: Value, last: Value, scratch: Value, *,
+    k: Machine, held: HeldFormat, width: int, /, first: Value, last: Value, scratch: Value, *,
     table: Value, panel_bytes: Value, rows: Value, out: Value, scale: Real,
 ) -> None:  # fmt: skip
     """Reads the repacked matrix, so a tied embedding is held once. The wanted row is a panel's first lane.
 
     A negative row leaves the output as it is.
     """
-    layout = layout_of(format)
+    layout, format = arrangement(held), running_form(held)
     blocks = -(-width // layout.block)
     with k.loop(first, last) as token, k.loop(0, (k.load(rows + token * 8) < 0).where(0, blocks)) as block:
         row = k.load(rows + token * 8)
         stream = table + row % STRIP // k.lanes * panel_bytes
-        panel = Panel(k, format, stream + (row // STRIP * blocks + block) * (k.lanes * layout.size), row % k.lanes)
+        panel = panel_of(k, held, stream + (row // STRIP * blocks + block) * (k.lanes * layout.size), row % k.lanes)
         target = out + token * row_stride(width) + block * (4 * layout.block)
         if isinstance(format, FloatFormat):
             with k.loop(0, layout.block) as column:
                 k.store(target + column * 4, panel.column(column)[0] * scale)
             return
-        with k.loop(0, format.block // RUN) as run:
+        for run in k.each(format.block // RUN, held is not format):
             for quad in range(RUN // 4):
                 k.store(scratch + run * RUN + 4 * quad, panel.codes(run, quad, 0)[0])
+            if isinstance(held, GridFormat):
+                k.store(scratch + run * RUN, transposed(k.load(scratch + run * RUN, I8.of(RUN))))
         for group in range(format.block // format.group):
             step = (panel.d() * panel.scale(group).to(F32) if format.scales else panel.d())[0]
             offset = k.zeros() if format.m is None else panel.m()
@@ -150,34 +153,6 @@ def embed(
             with k.loop(group * format.group, (group + 1) * format.group, k.lanes) as column:
                 levels = k.load(scratch + column, I8.of(k.lanes)).to(F32)
                 k.store(target + 4 * column, (levels * step + offset) * scale)
-
-
-def _encode_integers(k: Machine, encoding: Encoding, source: Value, target: Value) -> None:
-    peak = k.variable(k.constant(I32.of(32), 0))
-    with k.loop(0, encoding.block, 32) as column:  # compared as integers, NaN is the largest and reaches the scale
-        peak.value = peak.value.max(abs(k.load(source + column * 4, F32.of(32))).view(I32))
-    largest = peak.value.fold(Value.max).view(F32)
-    scale, inverse = largest / 127.0, 127.0 / largest.max(1e-30)
-    k.store(target + encoding.block, scale)
-    with k.loop(0, encoding.block, 32) as column:
-        codes = k.round_to_int(k.load(source + column * 4, F32.of(32)) * inverse).max(-128).min(127)
-        k.store(target + column, codes.to(I8))
-        pairs = k.load(target + column, I16.of(16))
-        pairs = (pairs << 8).shift_signed(8) + pairs.shift_signed(8)
-
-        def sums(span: int, lanes: int) -> list[Value]:
-            return [pairs.pick(range(start, start + span // 2)).fold(lanes=lanes) for start in range(0, 16, span // 2)]
-
-        if encoding.zero:
-            narrow = k.isa.dot == "pairs"
-            for index, total in enumerate(sums(encoding.span, 2 if narrow else 1)):
-                address = target + (column // encoding.span + index) * 4 + encoding.starts
-                k.store(address, (total if narrow else total.to(I32)) * -encoding.zero)
-        if encoding.summed == encoding.block:
-            k.store(target + encoding.sums, sums(32, 1)[0].to(F32) * scale)
-        elif encoding.summed:
-            for index, total in enumerate(sums(encoding.summed, 1)):
-                k.store(target + (column // encoding.summed + index) * 2 + encoding.sums, total)
 
 
 @Kernel
@@ -199,7 +174,7 @@ def encode(
                 + column % SLAB // encoding.block * encoding.size
             )
             if encoding.integer:
-                _encode_integers(k, encoding, source + column * 4, target)
+                encode_integers(k, encoding, source + column * 4, target)
             else:
                 for part in range(0, encoding.block, k.lanes):
                     k.store(target + 4 * part, _masked(k, source, column + part, width))

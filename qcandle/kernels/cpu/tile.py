@@ -9,74 +9,24 @@ Each (row, token) sees the same operations in the same order in any tile, so a r
 tokens were computed with it.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from qcandle.jit import amx
 from qcandle.jit.isa import Machine
-from qcandle.jit.vector import F32, I16, I32, Cell, Type, Value, Variable
-from qcandle.kernels.cpu.panels import Panel, encoding_for, takes_signed_codes
-from qcandle.kernels.layout import RUN
+from qcandle.jit.vector import F32, I32, Cell, Type, Value, Variable
+from qcandle.kernels.cpu import dots
+from qcandle.kernels.cpu.dots import EXCESS, Key
+from qcandle.kernels.cpu.operands import QUADS, Operands
+from qcandle.kernels.cpu.panels import Panel
+from qcandle.kernels.layout import RUN, SLAB
 from qcandle.quant.formats import BlockFormat, FloatFormat
 
-Key = tuple[int, int]  # (panel, token)
 Sums = dict[Key, Variable | Cell]
-QUADS = RUN // 4
-
-
-class Operands:
-    """The vectors that a tile takes from one block of a panel, by name and index.
-
-    Those that are `staged` are worked out once, by `stage`, and then read from scratch memory. The others come from
-    the stored block each time. An index is `run * per run + step`, and only `run` may be unknown until run time.
-    """
-
-    def __init__(self, k: Machine, format: FloatFormat | BlockFormat, everything: bool) -> None:
-        self.k, self.format, self.encoding = k, format, encoding_for(format, k.isa)
-        counts, on_pairs = {"column": RUN}, k.isa.dot == "pairs"
-        self.moves_signs = on_pairs and isinstance(format, BlockFormat) and takes_signed_codes(format, k.isa)
-        self.narrow = on_pairs and not self.moves_signs  # dot products are pairs of int16
-        scales = format.scales if isinstance(format, BlockFormat) else None
-        self.float_scales = bool(scales and (scales.e4m3 or not self.narrow))  # otherwise they are int16 too
-        if isinstance(format, BlockFormat):
-            groups = format.block // format.group
-            counts = {"codes": format.block // 4, "d": 1, "m": int(format.m is not None)}
-            counts |= {"scale": groups if format.scales else 0, "mins": groups // 2 if format.mins else 0}
-        self.staged = {name: count for name, count in counts.items() if count and (everything or name == "scale")}
-        self._starts = dict(zip(self.staged, itertools.accumulate(self.staged.values(), initial=0), strict=False))
-        self.size = sum(self.staged.values()) * 4 * k.lanes
-
-    def stage(self, panel: Panel, scratch: Value) -> None:
-        for name, count in self.staged.items():
-            runs = count // QUADS if name == "codes" else 1
-            with self.k.loop(0, runs) as run:
-                for step in range(count // runs):
-                    self._cell(scratch, name, run * QUADS + step).value = self._stored(panel, name, run, step)
-
-    def read(self, panel: Panel, scratch: Value, name: str, index: Any, run: Any = 0) -> Value:
-        if name in self.staged:
-            return self._cell(scratch, name, run * QUADS + index).value
-        return self._stored(panel, name, run, index)
-
-    def _cell(self, scratch: Value, name: str, index: Any) -> Cell:
-        integer = name in ("codes", "mins") or (name == "scale" and not self.float_scales)
-        return Cell(
-            scratch + (index + self._starts[name]) * (4 * self.k.lanes), self.k.ints if integer else self.k.floats
-        )
-
-    def _stored(self, panel: Panel, name: str, run: Any, index: int) -> Value:
-        match name:
-            case "column":
-                return panel.column(run * QUADS + index)
-            case "codes":
-                return panel.codes(run, index, self.encoding.zero)
-            case "mins":
-                return panel.minimum(2 * index, 2)
-            case "scale" if not self.float_scales:  # both halves multiply an int16 sum
-                return panel.scale(index).view(I16).pick(lane & ~1 for lane in range(2 * self.k.lanes)).view(I32)
-            case "scale":
-                return panel.scale(index).to(F32)
-        return panel.d() if name == "d" else panel.m()
+Between = Callable[[Value | int, int], None]
+_TOTALS, _PRODUCT = 2048, amx.ROWS * amx.ROW_BYTES  # bytes
+SPILL = _TOTALS + SLAB // 16 * 2 * _PRODUCT
+"""Bytes of scratch memory for the totals that the registers cannot hold, and then for AMX's products."""
 
 
 def crowded(k: Machine, cells: int) -> bool:
@@ -92,72 +42,108 @@ class Tile:
     ) -> None:
         self.k, self.format, self.encoding = operands.k, operands.format, operands.encoding
         self._operands, self._sources, self._inputs, self._sums, self._spill = operands, panels, inputs, sums, spill
-        self._panels, self._tokens = (range(count + 1) for count in max(sums))
+        self._panels, self._tokens = range(len(panels)), range(len(sums) // len(panels))
 
-    def add(self, between: Callable[[Value, int], None]) -> None:
+    def stage_excess(self) -> None:
+        """For a tile of no tokens, once the other operands are staged."""
+        assert isinstance(self.format, BlockFormat)
+        for (panel, _), total in self._totals(self.format, [EXCESS], lambda run, runs: None).items():
+            self._operands.cell(self._sources[panel][1], "excess").value = -total
+
+    def add(self, between: Between) -> None:
         """`between(run, runs)` is called once in each round of the inner loop."""
-        k, format = self.k, self.format
-        if isinstance(format, FloatFormat):
-            with k.loop(0, RUN // QUADS) as run:
-                between(run, RUN // QUADS)
-                for step in range(QUADS):
-                    for key, weight, value in self._pairs("column", run, step, F32):
-                        self._sums[key].value = k.fma(weight, value, self._sums[key].value)
+        if isinstance(self.format, FloatFormat):
+            self._add_floats(between)
             return
-        kind, totals = k.floats if self._operands.float_scales else k.ints, Sums()
-        for index, key in enumerate(self._sums):
-            in_memory = format.block > self.encoding.span and crowded(k, len(self._sums))
-            totals[key] = (
-                Cell(self._spill + 4 * k.lanes * index, kind) if in_memory else k.variable(k.constant(kind, 0))
-            )
-            totals[key].value = k.constant(kind, 0)
-        with k.loop(0, format.block // RUN) as run:
-            between(run, format.block // RUN)
-            for start in range(0, RUN, self.encoding.span):
-                self._add_span(format, run, start, totals)
+        if self._operands.method is dots.multiplied:
+            self._multiply_tiles(self.format)
+        totals = self._totals(self.format, list(self._tokens), between)
         for panel in self._panels:
-            self._finish(format, panel, [totals[panel, token].value for token in self._tokens])
+            self._finish(self.format, panel, [totals[panel, token] for token in self._tokens])
 
     def _weights(self, panel: int, name: str, index: Any = 0, run: Any = 0) -> Value:
         return self._operands.read(*self._sources[panel], name, index, run)
 
+    def _address(self, token: int, offset: Any) -> Value:
+        return self._inputs + offset + token * self.encoding.record
+
     def _input(self, token: int, offset: Any, kind: Type) -> Value:
-        return self.k.load(self._inputs + offset + token * self.encoding.record, kind).spread(self.k.lanes)
+        return self.k.load(self._address(token, offset), kind).spread(self.k.lanes)
 
-    def _pairs(self, name: str, run: Value, step: int, kind: Type) -> Iterator[tuple[Key, Value, Value]]:
-        """Each (panel, token), with the panel's operand and the token's four bytes, which are spread over the lanes."""
-        weights = [self._weights(panel, name, step, run) for panel in self._panels]
-        for token in self._tokens:
-            value = self._input(token, run * RUN + 4 * step, kind)
-            for panel in self._panels:
-                yield (panel, token), weights[panel], value
+    def _add_floats(self, between: Between) -> None:
+        with self.k.loop(0, RUN // QUADS) as run:
+            between(run, RUN // QUADS)
+            for step in range(QUADS):
+                weights = [self._weights(panel, "column", step, run) for panel in self._panels]
+                for token in self._tokens:
+                    value = self._input(token, run * RUN + 4 * step, F32)
+                    for panel, weight in enumerate(weights):
+                        self._sums[panel, token].value = self.k.fma(weight, value, self._sums[panel, token].value)
 
-    def _add_span(self, format: BlockFormat, run: Value, start: int, totals: Sums) -> None:
-        k, encoding, narrow = self.k, self.encoding, self._operands.narrow
-        ones = k.constant(k.ints, 0x10001)
+    def _products(self, column: Any, panel: int) -> Value:
+        return self._spill + _TOTALS + (column // self.encoding.span * len(self._panels) + panel) * _PRODUCT
 
-        def scale(panel: int) -> Value:
-            if format.scales:
-                return self._weights(panel, "scale", run * (RUN // format.group) + start // format.group)
-            return ones
+    def _multiply_tiles(self, format: BlockFormat) -> None:
+        """All of the block's spans, before any is read back, so that their latencies overlap."""
+        tiles = amx.Tiles(self.k)
+        for column in range(0, format.block, self.encoding.span):
+            rights = [
+                (self._operands.address(staged, "codes", column // 4), self._products(column, panel))
+                for panel, (_, staged) in enumerate(self._sources)
+            ]
+            tiles.multiply(self._address(0, column), self.encoding.record, rights)
 
-        place = run * (4 * RUN // encoding.span) + (4 * start // encoding.span + encoding.starts)
-        starts = [self._input(token, place, I32) if encoding.zero else k.constant(k.ints, 0) for token in self._tokens]
-        dots = {key: starts[key[1]] for key in totals}
-        for quad in range(start // 4, (start + encoding.span) // 4):
-            for key, codes, values in self._pairs("codes", run, quad, I32):
-                if self._operands.moves_signs:
-                    dots[key] = k.pin(dots[key] + k.dot_words(k.signed_pairs(codes, values), ones))
-                else:
-                    dots[key] = k.pin(k.dot(dots[key], codes, values))
+    def _totals(self, format: BlockFormat, tokens: list[int], between: Between) -> dict[Key, Value]:
+        """The sums over the block's groups of their scales times their dot products."""
+        k, operands = self.k, self._operands
+        kind, totals = k.floats if operands.float_scales else k.ints, Sums()
+        in_memory = format.block > self.encoding.span and crowded(k, len(self._sums))
         for panel in self._panels:
-            factor = scale(panel)
-            for total, dot in ((totals[panel, token], dots[panel, token]) for token in self._tokens):
-                if self._operands.float_scales:
-                    whole = k.dot_words(dot, ones) if narrow else dot
-                    total.value = k.pin(k.fma(whole.to(F32), factor, total.value))
-                else:
-                    total.value = k.pin(total.value + (k.dot_words(dot, factor) if narrow else dot))
+            staged = "excess" in operands.staged and EXCESS not in tokens
+            first = self._weights(panel, "excess") if staged else k.constant(kind, 0)
+            for token in tokens:
+                place = self._spill + 4 * k.lanes * len(totals)
+                totals[panel, token] = Cell(place, kind) if in_memory else k.variable(first)
+                totals[panel, token].value = first
+        for run in k.each(format.block // RUN, operands.unrolled and "codes" not in operands.staged):
+            between(run, format.block // RUN)
+            for start in range(0, RUN, self.encoding.span):
+                group = run * (RUN // format.group) + start // format.group
+                self._add_span(format, self._span(run, start, tokens), group, totals)
+        return {key: total.value for key, total in totals.items()}
+
+    def _span(self, run: Value | int, start: int, tokens: list[int]) -> dots.Span:
+        k, encoding, winograd = self.k, self.encoding, self._operands.method is dots.winograd
+        place = run * (4 * RUN // encoding.span) + 4 * start // encoding.span
+        place += encoding.winograd_starts if winograd else encoding.starts
+        starts = {
+            token: self._input(token, place, I32)
+            if token != EXCESS and (encoding.zero or winograd)
+            else k.constant(k.ints, 0)
+            for token in tokens
+        }
+        return dots.Span(
+            k, self._panels, tokens, range(start // 4, (start + encoding.span) // 4),
+            lambda panel, name, quad: self._weights(panel, name, quad, run),
+            lambda token, quad: self._address(token, run * RUN + 4 * quad), starts, encoding.winograd,
+            lambda panel: self._products(run * RUN + start, panel),
+        )  # fmt: skip
+
+    def _add_span(self, format: BlockFormat, span: dots.Span, group: Any, totals: Sums) -> None:
+        k, operands, scales = self.k, self._operands, dict[int, Value]()
+        for (panel, token), dot in operands.method(span):
+            total = totals[panel, token]
+            if not format.scales:
+                total.value = k.pin(total.value + (k.join_pairs(dot) if operands.narrow else dot))
+                continue
+            if panel not in scales:
+                scales[panel] = self._weights(panel, "scale", group)
+            if operands.float_scales:
+                whole = k.join_pairs(dot) if operands.narrow else dot
+                total.value = k.pin(k.fma(whole.to(F32), scales[panel], total.value))
+            else:
+                scaled = k.dot_words(dot, scales[panel]) if operands.narrow else dot * scales[panel]
+                total.value = k.pin(total.value + scaled)
 
     def _finish(self, format: BlockFormat, panel: int, totals: list[Value]) -> None:
         """Applies the block's `d` and `m`, and the inputs' scales."""
