@@ -31,6 +31,21 @@ def token_bytes(vocabulary: Vocabulary, id: int, special: bool) -> bytes:
     return token.encode(errors="surrogateescape")
 
 
+def every_token_bytes(vocabulary: Vocabulary) -> list[bytes]:
+    """`token_bytes` of all ids, with the control tokens spelled. It skips that function's checks for most."""
+    if vocabulary.algorithm == Algorithm.RWKV:
+        spelled = rwkv.unescape
+    else:
+        spelled = alphabet.unspell if vocabulary.byte_level else _unescaped
+    normal = (vocabulary.types == TokenType.NORMAL).tolist()
+    tokens = enumerate(vocabulary.tokens)
+    return [spelled(token) if normal[id] else token_bytes(vocabulary, id, special=True) for id, token in tokens]
+
+
+def _unescaped(token: str) -> bytes:
+    return token.replace(alphabet.SPACE, " ").encode(errors="surrogateescape")
+
+
 class Decoder:
     """Decodes one token at a time, and holds back nothing but the bytes of an unfinished character."""
 

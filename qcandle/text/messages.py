@@ -1,6 +1,7 @@
 """OpenAI-style messages, checked and put in the form that a chat template expects."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -66,9 +67,14 @@ def _prepare(message: Message, name: str, source: str) -> dict[str, Any]:
     elif result["role"] != "assistant":
         raise QcandleError(f"{name} has no content. Give it a string.")
     else:  # a template that does not test for none would print it or fail on it
-        tested = "tool_calls" in result and re.search(r"\bcontent['\"]?\]? is (not )?none", source)
+        tested = "tool_calls" in result and _tests_for_none(source)
         result["content"] = None if tested else ""
     return result
+
+
+@functools.lru_cache(maxsize=8)
+def _tests_for_none(source: str) -> bool:
+    return bool(re.search(r"\bcontent['\"]?\]? is (not )?none", source))
 
 
 def _without_other_parts(message: Message, parts: Sequence[Any]) -> Message:

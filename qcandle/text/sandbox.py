@@ -1,5 +1,6 @@
 """Jinja as transformers sets it up for chat templates. Importing this module imports jinja2."""
 
+import copy
 import functools
 import json
 import re
@@ -16,6 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from qcandle.base.errors import QcandleError
 from qcandle.text.template_files import FLAG
 
+_CHANGES_LISTS = re.compile(r"append\b|pop\b")
+
 
 class _Generation(Extension):
     """`{% generation %}` marks what a model is trained on. Here it only renders its body."""
@@ -25,6 +28,14 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi K2's templates keep a queue of ids."""
+        if attr in ("append", "pop") and type(obj) is list and all(isinstance(item, str) for item in obj):
+            return True
+        return super().is_safe_attribute(obj, attr, value)
 
 
 def _tojson(
@@ -44,9 +55,7 @@ def _raise_exception(message: object) -> NoReturn:
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> tuple[jinja2.Template, bool]:
     """The template, and whether it reads `messages`."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     environment.filters["tojson"] = _tojson
     environment.globals |= {
         "raise_exception": _raise_exception,
@@ -62,7 +71,7 @@ def render(source: str, variables: dict[str, Any]) -> str:
         raise QcandleError(f"The chat template is the name '{source.strip()}', which is not built in. Pass {FLAG}.")
     try:
         template, reads_messages = _compile(source)
-        prompt = template.render(variables)
+        prompt = template.render(copy.deepcopy(variables) if _CHANGES_LISTS.search(source) else variables)
     except QcandleError:
         raise
     except jinja2.TemplateSyntaxError as error:

@@ -50,7 +50,7 @@ class ChatTemplate:
         system_prompt: str | None = None,
     ) -> None:
         """`system_prompt` is for the chats that have none."""
-        _check_arguments(arguments or {})
+        _check_arguments(arguments or {}, _RESERVED)
         self.tokenizer, self._system_prompt = tokenizer, system_prompt
         self._templates = template_files.choose(metadata, template)
         vocabulary = tokenizer._vocabulary
@@ -96,7 +96,11 @@ class ChatTemplate:
             self._render, tools=tools, add_generation_prompt=add_generation_prompt, rendering=rendering, masked=True
         )
         tokenize = functools.partial(
-            self.tokenizer._encode, parse_special=True, unmask=self._masker.unmask, unmask_added=self._tag_masker.unmask
+            self.tokenizer._encode,
+            parse_special=True,
+            unmask=self._masker.unmask,
+            unmask_added=self._tag_masker.unmask,
+            remember=True,
         )
         if images.has_images(messages):
             ids = images.encode(messages, self.image_reader(), render, tokenize)
@@ -107,6 +111,9 @@ class ChatTemplate:
             ids.insert(0, bos)
         leading = next((index for index, id in enumerate(ids) if id != bos), len(ids))
         return ids[max(0, leading - 1) :]
+
+    def masked(self, text: str) -> str:
+        return self._masker.mask(text)
 
     def unmasked(self, text: str) -> str:
         return self._tag_masker.unmask(self._masker.unmask(text))
@@ -135,7 +142,7 @@ class ChatTemplate:
 
         if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
             raise QcandleError('Tools must be a list like [{"type": "function", "function": {"name": ...}}].')
-        _check_arguments(rendering.arguments)
+        _check_arguments(rendering.arguments, (*_RESERVED, "bos_token", "eos_token", "unk_token", "pad_token"))
         chat: Chat = prepare(messages, self.source_for(with_tools=bool(tools))), tools
         if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
             chat[0].insert(0, {"role": "system", "content": self._system_prompt})
@@ -174,7 +181,7 @@ class ChatTemplate:
         return needs[0]
 
 
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
-    for name in _RESERVED:
+def _check_arguments(arguments: Mapping[str, Any], reserved: Sequence[str]) -> None:
+    for name in reserved:
         if name in arguments:
             raise QcandleError(f"The template argument '{name}' is set by the chat itself. Leave it out.")

@@ -11,7 +11,7 @@ from qcandle.loaders.model_file import Metadata
 from qcandle.text.chat_formats import FORMATS
 
 KEY = "tokenizer.chat_template"
-_FILES = ("llama2", "llama3", "chatml", "mistral", "gemma")
+_FILES = ("llama2", "llama3", "chatml", "mistral", "gemma", "gemma4")
 BUILT_IN = (*_FILES, *FORMATS)
 FLAG = f"--chat-template with a name such as {', '.join(_FILES)}, or a Jinja file"
 
@@ -63,8 +63,8 @@ def choose(metadata: Metadata, choice: str | os.PathLike[str] | None) -> Templat
         for key, source in metadata.items()
         if (key == KEY or key.startswith(KEY + ".")) and isinstance(source, str) and source.strip()
     }
-    if choice is None:
-        return own
+    if choice is None:  # Gemma 4's files may have none
+        return own or ({"default": built_in("gemma4")} if metadata.get("general.architecture") == "gemma4" else {})
     if isinstance(choice, str) and choice in own:
         return {"default": own[choice]}
     path, name = Path(os.path.expanduser(choice)), choice.lower() if isinstance(choice, str) else ""

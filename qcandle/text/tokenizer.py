@@ -13,6 +13,7 @@ from qcandle.text.bpe import Bpe
 from qcandle.text.charsmap import Charsmap
 from qcandle.text.decoder import Decoder, token_bytes
 from qcandle.text.library import EmbeddedTokenizer
+from qcandle.text.recent import RecentTexts
 from qcandle.text.rwkv import LongestMatch
 from qcandle.text.unigram import Unigram
 from qcandle.text.vocabulary import Algorithm, SpacePrefix, Vocabulary
@@ -55,6 +56,7 @@ class Tokenizer:
         self._user_defined = AddedTokens(user_defined, vocabulary.lstrip_ids, vocabulary.rstrip_ids)
         self._charsmap = Charsmap(vocabulary.charsmap) if vocabulary.charsmap else None
         self._encoder = _encoder(vocabulary)
+        self._recent = RecentTexts(self._encoder.encode)
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
@@ -93,6 +95,7 @@ class Tokenizer:
         parse_special: bool,
         unmask: Callable[[str], str] = str,
         unmask_added: Callable[[str], str] = str,
+        remember: bool = False,
     ) -> list[int]:
         """Each `unmask` rewrites text too late for it to become a control token, or any added token."""
         text = NOT_UTF8.sub("\ufffd", text)
@@ -100,7 +103,8 @@ class Tokenizer:
         for run in self._control.split(text) if parse_special else filter(None, [text]):
             pieces += self._pieces(unmask(run), first=not pieces) if isinstance(run, str) else [run]
         texts = [unmask_added(piece) for piece in pieces if isinstance(piece, str)]
-        encoded = iter(self._encoder.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
+        encoder = self._recent if remember else self._encoder
+        encoded = iter(encoder.encode(texts, first=isinstance(pieces[0], str)) if texts else ())
         return [id for piece in pieces for id in (next(encoded) if isinstance(piece, str) else [piece])]
 
     def _pieces(self, run: str, first: bool) -> Iterator[str | int]:

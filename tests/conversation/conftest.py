@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.puppet import Puppet
+from tests.support.puppet import Puppet, markers, published_source
 
 
 @pytest.fixture
@@ -15,3 +15,11 @@ def puppet(tmp_path_factory):
             return made
 
         yield make
+
+
+@pytest.fixture
+def published(puppet):
+    """A puppet with one of llama.cpp's templates. `text` has any markers that the template does not spell."""
+    return lambda name, text="", **options: puppet(
+        source := published_source(name), **markers(source + text), **options
+    )

@@ -22,9 +22,11 @@ class Accepted:
     later_system: bool = True
     tools: bool = True  # it lists them in the prompt
     calls: Literal["objects", "text"] | None = "objects"  # how it takes their arguments, if it renders calls at all
+    content_beside_calls: bool = True  # else it shows calls only if the content is null
     several_calls: bool = True
     long_ids: bool = True  # Mistral's insist on nine letters or digits
     results: bool = True
+    not_null: tuple[str, ...] = ()  # the fields of an assistant's message that must be strings, if only empty ones
     reasoning: str | None = None  # one of `REASONING_FIELDS`, or "parts"
     content_beside_reasoning: bool = True  # in a message with calls
 
@@ -33,13 +35,17 @@ class Accepted:
         messages = list(_named_results(messages))
         if not self.several_calls:
             messages = list(_one_call_each(messages))
-        messages = [self._with_ids(self._with_reasoning(message)) for message in messages]
+        messages = [self._with_ids(self._with_reasoning(self._with_fields(message))) for message in messages]
         messages = [self._with_calls(message, write_calls) for message in messages]
         return self._with_known_roles(messages)
 
+    def _with_fields(self, message: dict[str, Any]) -> dict[str, Any]:
+        missing = [key for key in self.not_null if message["role"] == "assistant" and message.get(key) is None]
+        return message | dict.fromkeys(missing, "")
+
     def _with_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
-        text = next((message[key] for key in REASONING_FIELDS if isinstance(message.get(key), str)), None)
-        if not (self.reasoning and text and message["role"] == "assistant"):
+        text = next((message[key] for key in REASONING_FIELDS if message.get(key)), None)
+        if not (self.reasoning and isinstance(text, str) and message["role"] == "assistant"):
             return message
         content = message["content"]
         if self.reasoning == "parts":
@@ -57,6 +63,8 @@ class Accepted:
         return message | {"tool_call_id": _short(message.get("tool_call_id"))} if message["role"] == "tool" else message
 
     def _with_calls(self, message: dict[str, Any], write: Callable[[list[Any]], str] | None) -> dict[str, Any]:
+        if "tool_calls" in message and not self.content_beside_calls:
+            message = message | {"content": None}
         if "tool_calls" not in message or self.calls == "objects":
             return message
         calls = message["tool_calls"]
@@ -73,7 +81,13 @@ class Accepted:
         moved = False  # the last message was one of those
         for message in messages:
             role, content = message["role"], message["content"]
-            if role in _SYSTEM and self.system and not self.later_system and [m["role"] for m in result] == ["system"]:
+            if (
+                role in _SYSTEM
+                and self.system
+                and not self.later_system
+                and len(result) == 1
+                and result[0]["role"] in _SYSTEM
+            ):
                 result[0] = result[0] | {"content": joined("\n\n", result[0]["content"], content)}
                 continue
             if role == "tool" and not self.results:

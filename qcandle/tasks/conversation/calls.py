@@ -12,6 +12,7 @@ from qcandle.tasks.generation.marks import Marks
 
 _STRINGS, _NUMBERS = dict(zip(KEYS[:2], STRINGS, strict=True)), dict(zip(KEYS[2:], NUMBERS, strict=True))
 _JSON = re.compile(rf'\{{\s*"{KEYS[0]}"(:\s*)"{STRINGS[0]}"(,\s*)"{KEYS[1]}":\s*"{STRINGS[1]}"\s*\}}')
+_LONGEST_TAIL = 120  # a longer one runs on into instructions that no model writes
 # Mistral's templates render ids that its models often leave out.
 _OPTIONAL_ID = re.compile(rf', "id": "{ID}"|(?<={NAME})(?:{patterns.MARKER.pattern}){ID}')
 
@@ -23,6 +24,9 @@ def learn_forms(prober: Prober, layout: Layout) -> tuple[list[CallForm], bool]:
         return _harmony(marks, layout, prober.accepted.several_calls and bool(learned)), bool(learned)
     taught = learned or (None if prober.accepted.calls else _mentioned(prober.source, marks))
     form = taught or json_form(marks.marked("<tool_call>\n"), marks.marked("\n</tool_call>"))
+    if form.again and form.again.startswith(form.tail):  # nothing closes the list, so a later call is a form of its own
+        later = replace(form, head=form.again.removeprefix(form.tail).lstrip(), again=None, native=False)
+        return [replace(form, again=None), later], True
     return [form, *_variants(form, marks)], bool(taught)
 
 
@@ -75,11 +79,11 @@ class _Learner:
 
     def _calls(self, *arguments: dict) -> str:
         """The pattern that the model would write for these calls."""
-        text = self._prober.turn(assistant("", *arguments))
+        text, layout = self._prober.turn(assistant("", *arguments)), self._layout
         lead, found, rest = text.partition(NAMES[0])
-        rest, ending = self._prober.until_end(found + rest), self._layout.ending.rstrip()
-        rest = rest.rstrip().removesuffix(patterns.common_suffix(rest.rstrip(), ending)).rstrip()
-        text = after_reasoning(self._layout, self._prompt, lead) + rest if found else ""
+        rest, ending = self._prober.until_end(found + rest), layout.ending.rstrip()
+        lead, rest = after_reasoning(layout, self._prompt, lead), rest.rstrip().removesuffix(ending).rstrip()
+        text = lead.removeprefix("".join(layout.answers[:1]) + layout.next_message) + rest if found else ""
         text = re.sub("|".join(IDS), ID, re.sub("|".join(NAMES), NAME, text))
         text = re.sub(r"""(?<=[":])[012](?![\w.])""", INDEX, text)
         return _OPTIONAL_ID.sub(lambda match: OPTIONAL + match[0] + END_OPTIONAL, text)
@@ -107,14 +111,14 @@ class _Learner:
 
     def _with_more(self, form: CallForm, between: str | None) -> CallForm | None:
         """`between` runs from the end of one call's arguments to the start of the next one's."""
-        if NAME not in form.head or "qz" in form.head + form.tail:
+        if NAME not in form.head or "qz" in form.head + form.tail or len(form.tail) > _LONGEST_TAIL:
             return None
         form = replace(form, head=form.head if self._layout.next_message else form.head.lstrip())
         if not between:
             return form
         if between.startswith(form.tail) and (rest := between[len(form.tail) :]).endswith(form.head):
             return replace(form, separator=rest.removesuffix(form.head))
-        return form if between.startswith(form.tail) else replace(form, again=between)
+        return replace(form, again=between)
 
 
 def _around(text: str, arguments: dict) -> tuple[str, str, str, str, str] | None:

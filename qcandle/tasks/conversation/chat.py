@@ -1,8 +1,10 @@
 """A chat request's prompt, and the guide of its reply."""
 
 import functools
+import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
+from typing import TYPE_CHECKING
 
 from qcandle.base import forking
 from qcandle.tasks.conversation.fitting import fitted
@@ -17,11 +19,15 @@ from qcandle.tasks.generation.generator import Generator
 from qcandle.tasks.generation.marks import Marks
 from qcandle.tasks.generation.schemas import Schema
 
+if TYPE_CHECKING:
+    from qcandle.tasks.generation.grammar import Matcher
+
 
 class Chat:
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
         self._syntax = functools.cache(functools.partial(Syntax, generator.template))
+        self._latest: dict[str, Matcher] = {}  # an agent sends the same tools in every turn
 
     def prompt(self, request: ChatRequest, context: int | None) -> Prompt:
         """With a `context`, a chat that is too long loses its oldest turns if it may, or is refused early."""
@@ -42,7 +48,7 @@ class Chat:
             self._bound_layout(syntax, request, prompt) if bound else syntax.layout,
             [form for form in syntax.forms if tools and (form.native or not bound)],
             {tool["function"]["name"]: _parameters(tool) for tool in tools},
-            parallel=request.parallel_tool_calls and syntax.forms[0].parallel,
+            parallel=request.parallel_tool_calls and syntax.accepted.several_calls,
             calls_in_text=not bound,
             continued=request.continue_final_message,
         )
@@ -58,7 +64,9 @@ class Chat:
                 begun = prompt.text.endswith(marks.spelled(opener)) or (expected.continued and not expected.opened)
                 whole = grammars.from_start(None if forced else settings, "" if begun else opener)
             else:
-                call = grammars.once_begun()
+                key = json.dumps([expected.functions, sorted(strict), expected.parallel])
+                call = self._latest.get(key) or grammars.once_begun()
+                self._latest = dict([*self._latest.items(), (key, call)][-4:])
         budget = 0 if request.reasons is False else request.reasoning_budget
         return lambda: ChatGuide(marks, expected, whole, call, None if budget == -1 else budget)
 
@@ -87,5 +95,9 @@ def _parameters(tool: Tool) -> Schema:
 
 def _marks(marks: Marks, expected: Expected) -> Marks:
     """Only the control tokens that the parser looks for reach the text."""
-    text = repr([expected.layout, expected.forms])
-    return Marks(marks.tokenizer, {token: mark for token, mark in marks.by_token.items() if repr(mark)[1:-1] in text})
+    text = _strings([astuple(expected.layout), *map(astuple, expected.forms)])
+    return Marks(marks.tokenizer, {token: mark for token, mark in marks.by_token.items() if mark in text})
+
+
+def _strings(value: object) -> str:
+    return "".join(map(_strings, value)) if isinstance(value, list | tuple) else value if isinstance(value, str) else ""

@@ -52,10 +52,6 @@ class CallForm:
     notation: Notation = Notation()
     native: bool = True  # any other is understood, but never asked for
 
-    @property
-    def parallel(self) -> bool:
-        return self.again is not None or self.separator is not None
-
     def write(self, calls: list[tuple[str, Any]]) -> str:
         """Marked text for names and arguments."""
         between = self.again or self.tail + ("\n" if self.separator is None else self.separator) + self.head
@@ -74,6 +70,8 @@ class CallForm:
             raw = members.raw if isinstance(value, str) else None
             open, close = (pattern.replace(KEY, key).replace(TYPE, "object") for pattern in raw or members.value)
             spelling = repr(value) if value is None or isinstance(value, bool) else None
+            if isinstance(value, str) and not notation.escapes:
+                spelling = notation.quotes[0] + value + notation.quotes[0]
             spelling = value if raw else spelling or json.dumps(value, ensure_ascii=False, default=str)
             text += (members.next if text else members.first) + key + open + spelling + close
         return text

@@ -40,14 +40,18 @@ def learn_layout(prober: Prober) -> Layout:
         answers += [marks.marked(f"<|channel|>final <|constrain|>{word}<|message|>") for word in ("json", "JSON")]
         return Layout((ReasoningStyle(analysis, between),), tuple(answers), marks.marked("<|end|>"), between)
     prompt, (lead, found, ending) = prober.prompt(), prober.turn(assistant(ANSWER)).partition(ANSWER)
-    learned, series = _learn_style(prober, prompt, lead)
+    learned, series = _learn_style(prober, prompt)
     styles = {style.open.strip(): style for style in (*_usual_styles(prober.source, marks), *filter(None, [learned]))}
     layout = Layout(tuple(reversed(styles.values())), next_message=learned.close if learned and series else "")
     if not found:
         return layout
     opener, ending = after_reasoning(layout, prompt, lead), prober.until_end(ending)
-    marked = bool(patterns.MARKER.search(opener)) or prompt.endswith(">>>")
-    return replace(layout, answers=(opener,) if marked else (), ending=ending if patterns.MARKER.search(ending) else "")
+    marked = lead.startswith(prompt) or bool(patterns.MARKER.search(opener))
+    return replace(
+        layout,
+        answers=(opener,) if marked and opener.strip() else (),
+        ending=ending if patterns.MARKER.search(ending) else "",
+    )
 
 
 def after_reasoning(layout: Layout, prompt: str, lead: str) -> str:
@@ -73,7 +77,7 @@ def _usual_styles(source: str, marks: Marks) -> list[ReasoningStyle]:
     return styles
 
 
-def _learn_style(prober: Prober, prompt: str, plain_lead: str) -> tuple[ReasoningStyle | None, bool]:
+def _learn_style(prober: Prober, prompt: str) -> tuple[ReasoningStyle | None, bool]:
     """Also whether what closes the reasoning begins another message."""
     if not prober.accepted.reasoning:
         return None, False
@@ -92,12 +96,13 @@ def _learn_style(prober: Prober, prompt: str, plain_lead: str) -> tuple[Reasonin
     header = re.search(rf"{MARK}[^\ud800-\udfff]*$", prompt)
     if open.strip() and header and header[0] in closes[-1]:
         return ReasoningStyle(open, closes[-1][: closes[-1].index(header[0]) + len(header[0])]), True
-    if not open.strip():  # the prompt opens it
+    if prompt.startswith(before) and prompt[len(before) :].strip():  # Apriel's prompt opens it with a sentence
+        open = prompt[len(before) :]
+    elif not open.strip():  # the prompt opens it
         opened = re.search(rf"(?:{MARK}\w+(?={MARK}))?(?:{patterns.MARKER.pattern})[^<\ud800-\udfff]*$", before)
         open = opened[0] if opened else ""
     close = patterns.common_prefix(closes[0], closes[-1])
-    if len(closes) == 1 and last != ANSWER:
-        call = prober.turn(assistant("", {})).partition(NAMES[0])[0]
-        close = close.removesuffix(call[len(patterns.common_prefix(call, plain_lead)) :])
+    if last != ANSWER and (marker := patterns.MARKER.search(close)):  # the rest opens the call
+        close = close[: marker.end()]
     close = close if close.strip() else closes[-1]
     return ReasoningStyle(open, close) if open.strip() and close.strip() else None, False

@@ -196,10 +196,16 @@ class ReplyParser:
                 pieces.append(text)
                 self._listener.emit(ToolCallArguments(index, text))
 
+        def record() -> None:
+            with contextlib.suppress(ValueError, RecursionError):
+                self.calls.append(ToolCall(id, name, json.loads(text := "".join(pieces)), text))
+
         self._started += 1
         self._listener.emit(ToolCallStart(index, id, name))
         try:
-            return (yield from read_arguments(self._stream, form, self._expected.functions[name], ends, emit))
-        finally:  # a stop string or the limit may cut off no more than the closing tag
-            with contextlib.suppress(ValueError, RecursionError):
-                self.calls.append(ToolCall(id, name, json.loads(text := "".join(pieces)), text))
+            end = yield from read_arguments(self._stream, form, self._expected.functions[name], ends, emit)
+        except CutOffError:
+            record()  # a stop string or the limit may have cut off no more than the closing tag
+            raise
+        record()
+        return end

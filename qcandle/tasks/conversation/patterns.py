@@ -15,7 +15,9 @@ SLOT = f"[{NAME}-{END_OPTIONAL}]"
 _TAG = r"<[^<>\s\ud800-\udfff]+>|\[/?[A-Z][A-Z_ ]+\]"
 MARKER = re.compile(f"{MARK}|{_TAG}")
 _ATOM = re.compile(rf"{_TAG}|</|\w+|.", re.DOTALL)
-_JSON_GAPS = re.compile(rf'(?<=[{{\[:,])(?=["{{])|(?<=")(?=[:,}}])|(?<=\}})(?=[\]}}])|(?:(?<=>)|(?<={MARK}))(?=[\[{{])')
+_JSON_GAPS = re.compile(
+    rf'(?<=[{{\[:,])(?=["{{])|(?<=")(?=[:,}}])|(?<=\}})(?=[\]}}])|(?:(?<=[>\]])|(?<={MARK}))(?=[\[{{])'
+)
 _SPACE = r"\s{0,64}"
 _SLOTS = {ID: r"[\w.:-]+", INDEX: r"\d+", KEY: r"[^\n\ud800-\udfff]+?", TYPE: "[a-z]+"}
 
@@ -28,15 +30,6 @@ def common_prefix(first: str, second: str) -> str:
             break
         prefix += one
     return prefix
-
-
-def common_suffix(first: str, second: str) -> str:
-    suffix = ""
-    for one, other in zip(_ATOM.findall(first)[::-1], _ATOM.findall(second)[::-1], strict=False):
-        if one != other:
-            break
-        suffix = one + suffix
-    return suffix
 
 
 def squeezed(pattern: str) -> str:

@@ -16,6 +16,7 @@ STRINGS, NUMBERS = ("qzvaluea", "qzvalueb"), (7391, 7392)
 
 REASONING_SWITCHES = ("enable_thinking", "thinking")
 
+_CALL_KINDS = ("objects", "text")
 _TYPES = dict(zip(KEYS, ("string", "string", "integer", "integer"), strict=True))
 _PARAMETERS = {
     "type": "object",
@@ -44,6 +45,7 @@ class Prober:
         self.source, self.accepted = template.source_for(with_tools), Accepted()
         if with_tools and NAMES[0] not in self._render([_USER], generate=True):
             self.source, self.accepted, self._tools = template.source_for(False), Accepted(tools=False), None
+        self._find_fields()
         self._find_roles()
         self._find_calls()
         self._find_reasoning()
@@ -76,6 +78,12 @@ class Prober:
     def _learn(self, **changes: Any) -> None:
         self.accepted = replace(self.accepted, **changes)
 
+    def _find_fields(self) -> None:
+        for fields in ((), ("content",), ("content", REASONING_FIELDS[0])):
+            if any(self._render([_USER, assistant("", {})], not_null=fields, calls=kind) for kind in _CALL_KINDS):
+                self._learn(not_null=fields)
+                return
+
     def _find_roles(self) -> None:
         first, later = [_SYSTEM, _USER], [_USER, assistant(ANSWER), _SYSTEM, _USER]
         self._learn(system=RULE in self._render(first, True), later_system=RULE in self._render(later, True))
@@ -84,12 +92,13 @@ class Prober:
         arguments = {KEYS[0]: STRINGS[0]}
         one, two = [_USER, assistant("", arguments)], [_USER, assistant("", arguments, {KEYS[0]: STRINGS[1]})]
         result = {"role": "tool", "tool_call_id": IDS[0], "content": RESULT}
-        shown = {kind: self._render(one, calls=kind) for kind in ("objects", "text")}
+        shown = {kind: self._render(one, calls=kind) for kind in _CALL_KINDS}
         kinds = [kind for kind, text in shown.items() if STRINGS[0] in text and repr(arguments) not in text]
         if kinds:
             long = assistant("", arguments)
             long["tool_calls"][0]["id"] = "call_with_a_long_id"
             self._learn(calls=kinds[0])
+            self._learn(content_beside_calls=STRINGS[0] in self._render([_USER, assistant(ANSWER, arguments)]))
             self._learn(several_calls=STRINGS[1] in self._render(two), long_ids=bool(self._render([_USER, long])))
         shows_results = RESULT in self._render([_USER, one[1] if kinds else assistant(ANSWER), result], True)
         self._learn(calls=kinds[0] if kinds else None, results=shows_results and "tool" in self.source)

@@ -17,6 +17,7 @@ from qcandle.tasks.conversation.probes import REASONING_SWITCHES
 from qcandle.tasks.conversation.request import ChatRequest
 from qcandle.tasks.conversation.syntax import Syntax
 from qcandle.tasks.conversation.tools import Tool, filled
+from qcandle.tasks.generation.marks import MARK
 from qcandle.text.messages import Message, joined
 from qcandle.text.template import ChatTemplate, Rendering, Tools
 
@@ -96,8 +97,29 @@ class Prompter:
             first = messages[0] if has_system else {"role": "system", "content": ""}
             messages = [first | {"content": joined("\n\n", first["content"], *added)}, *messages[has_system:]]
         if self._request.continue_final_message:
-            messages = [*messages[:-1], self._unfinished(messages[-1])]
+            messages = [*map(self._split, messages[:-1]), self._unfinished(messages[-1])]
+        else:
+            messages = list(map(self._split, messages))
         return syntax.accepted.rewritten(messages, self._written), tools if listed else None
+
+    def _split(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A reply's whole text, sent back, spells its control tokens. As content they would reach the model as text."""
+        content = message["content"]
+        if message["role"] != "assistant" or not isinstance(content, str):
+            return message
+        layout, reasoning = self._syntax.layout, {}
+
+        def masked(pattern: str) -> str:
+            return (
+                self._template.masked(self._syntax.marks.spelled(pattern.strip())) if re.search(MARK, pattern) else ""
+            )
+
+        for style in layout.styles:
+            if (close := masked(style.close)) and close in content:
+                thought, _, content = content.partition(close)
+                reasoning = {REASONING_FIELDS[0]: thought.strip().removeprefix(masked(style.open)).strip()}
+        content = content.removeprefix(masked("".join(layout.answers[:1]))).removesuffix(masked(layout.ending))
+        return reasoning | message | {"content": content.lstrip() if reasoning else content}
 
     def _written(self, calls: list[tuple[str, Any]]) -> str:
         return self._syntax.marks.spelled(self._syntax.forms[0].write(calls))

@@ -24,6 +24,16 @@ _UNICODE = rf"u([0-9a-cA-CeEfF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HE
 _JSON_STRING = rf'/"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_UNICODE}))*"/'
 _PYTHON_STRINGS = [rf"""/{q}([^{q}\\]|\\(["'\\\/bfnrt]|x{_HEX}{{2}}|{_UNICODE}))*{q}/""" for q in "\"'"]
 _BARE_KEY = r"/[\w$][\w$.-]{0,63}/"
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_FORMATS = {  # for strings without quotes
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "email": "[!-?A-~]+@[A-Za-z0-9.-]+",
+    "uri": "[A-Za-z][A-Za-z0-9+.-]*:[!-;=?-~]*",
+}
 _BITS = 64  # members after these are not counted
 
 _NUMBER = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -68,7 +78,7 @@ class Values:
             return self._recursive("", {"type": list(schemas.TYPES)})
         keys = schema.keys() - _ANNOTATIONS
         combiner = next(iter(keys & {"$ref", "anyOf", "oneOf"}), None)
-        intricate = keys & _INTRICATE or (combiner and (keys - {combiner, "type", "discriminator"} or "oneOf" in keys))
+        intricate = keys & _INTRICATE or (combiner and (keys - {combiner, "discriminator"} or "oneOf" in keys))
         if intricate and self._notation.escapes and (self._notation.strict_json or keys - {"oneOf", "discriminator"}):
             return self._json(schema)
         self.ignored |= keys & _INTRICATE
@@ -186,15 +196,19 @@ class Values:
 
     def _wrapped(self, members: Members, schema: Any) -> str:
         """A value with what the form puts around it."""
-        pattern, types, choices = self._rules.pattern, schemas.types(self._root, schema), []
-        if members.raw and "string" in types:
+        pattern, alternatives, choices = self._rules.pattern, schemas.alternatives(self._root, schema), []
+        strings = [each for each in alternatives if each["type"] == "string"] if members.raw else []
+        others = [each for each in alternatives if each not in strings]
+        if members.raw and strings:
             open, close = members.raw
-            target = schemas.followed(self._root, schema)
-            string = self._raw_string(target if types == {"string"} else {}, open[len(open.rstrip()) :], close)
-            choices.append(f"{pattern(open.rstrip())} {string}")
-        if not choices or (types != {"string"} and members.raw and members.raw[0] != members.value[0]):
+            space = open[len(open.rstrip()) :]
+            choices = [f"{pattern(open.rstrip())} {self._raw_string(each, space, close)}" for each in strings]
+            if open == members.value[0] and not all(each.keys() & {"enum", *_STRING} for each in strings):
+                others = []  # their texts are among the strings
+        if others:
             open, close = map(pattern, members.value)
-            choices.append(f"{open} {self._space} {self.value(schema)} {self._space} {close}")
+            value = one_of(map(self.value, others)) if strings else self.value(schema)
+            choices.append(f"{open} {self._space} {value} {self._space} {close}")
         return self._rules.rule(one_of(choices))
 
     def _raw_string(self, schema: schemas.Schema, space: str, close: str) -> str:
@@ -206,7 +220,8 @@ class Values:
         if constants := [each for each in schemas.constants(schema) if isinstance(each, str)]:
             before, after = (each + "?" if each and rules.loose else each for each in (before, after))
             return f"{before} {one_of(map(literal, constants))} {after} {rules.pattern(core, loose=False)}"
-        self.ignored |= schema.keys() & {"format"}
+        if "format" in schema and str(schema["format"]) not in _FORMATS:
+            self.ignored.add("format")
         body = _ANY if rules.loose or not before else f"{before} {_ANY}"
         if limits := _limits(schema):
             limits += [] if following else [f"~({_ANY} {literal(core)} {_ANY})"]
@@ -219,6 +234,7 @@ def _limits(schema: schemas.Schema) -> list[str]:
     """Regexes that a string must all match."""
     least, most = (schema.get(key) if type(schema.get(key)) is int else None for key in ("minLength", "maxLength"))
     limits = [f"/(?s:.{{{least or 0},{'' if most is None else most}}})/"] if least or most is not None else []
+    limits += [f"/{regex}/" for name, regex in _FORMATS.items() if name == schema.get("format")]
     if isinstance(pattern := schema.get("pattern"), str):
         core = llguidance.regex_to_lark(re.sub(r"^\^|(?<!\\)\$$", "", pattern), "dw")
         limits.append(

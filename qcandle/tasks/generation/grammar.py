@@ -15,6 +15,7 @@ from qcandle.tasks.generation import schemas
 from qcandle.tasks.generation.grammar_limits import compile_within_limits
 from qcandle.tasks.generation.marks import spell
 from qcandle.tasks.generation.settings import SamplingSettings
+from qcandle.text.decoder import every_token_bytes
 from qcandle.text.tokenizer import Tokenizer
 
 LONGEST_LITERAL = 600_000
@@ -107,7 +108,7 @@ class _Description:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.end_ids)
-        self.tokens = [tokenizer.token_bytes(token, special=True) for token in range(len(tokenizer))]
+        self.tokens = every_token_bytes(tokenizer._vocabulary)
         padding = {token for token, piece in enumerate(self.tokens) if not piece}
         self.special_token_ids = sorted(padding | tokenizer.control_ids | tokenizer.end_ids)
         for token in self.special_token_ids:

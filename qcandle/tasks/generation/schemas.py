@@ -81,9 +81,9 @@ def type_names(value: Any) -> set[str]:
     return {names[type(value)]} if type(value) in names else {"integer", "number"}
 
 
-def types(root: Schema, schema: Any) -> set[str]:
-    """The types of the values that `schema` may allow."""
-    found, seen, stack = set[str](), set[int](), [schema]
+def alternatives(root: Schema, schema: Any) -> list[Schema]:
+    """Schemas of one type each, which together allow at least what `schema` does."""
+    found, seen, stack = list[Schema](), set[int](), [schema]
     while stack:
         node = followed(root, stack.pop())
         if node and id(node) in seen:
@@ -92,14 +92,18 @@ def types(root: Schema, schema: Any) -> set[str]:
         named: Any = node.get("type") if isinstance(node.get("type"), list) else [node.get("type")]
         branches = [node[key] for key in _COMBINERS[1:] if isinstance(node.get(key), list) and node[key]]
         if values := constants(node):
-            found = found.union(*map(type_names, values))
-        elif known := {name for name in TYPES if name in named}:
-            found |= known
-        elif branches:
+            names = sorted(set().union(*map(type_names, values)))
+            found += [{"type": name, "enum": [v for v in values if name in type_names(v)]} for name in names]
+        elif branches and not any(name in named for name in TYPES):
             stack += branches[0]
         else:
-            found |= {"object"} if "properties" in node else {"array"} if "items" in node else set(TYPES)
-    return found or set(TYPES)
+            implied = ["object"] if "properties" in node else ["array"] if "items" in node else TYPES
+            found += [node | {"type": name} for name in [name for name in TYPES if name in named] or implied]
+    return found or [{"type": name} for name in TYPES]
+
+
+def types(root: Schema, schema: Any) -> set[str]:
+    return {each["type"] for each in alternatives(root, schema)}
 
 
 def make_enforceable(schema: Schema) -> None:
