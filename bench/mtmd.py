@@ -16,14 +16,16 @@ class Peer:
             os.environ.setdefault("MTMD_CPP_LIB", folder)
         import llama_cpp
         from llama_cpp import mtmd_cpp
+        from llama_cpp._logger import llama_log_callback  # which `verbose` silences
 
         self._llama, self._mtmd = llama_cpp, mtmd_cpp
+        mtmd_cpp.mtmd_helper_log_set(llama_log_callback, None)
         self.model = llama_cpp.Llama(
             os.fspath(model), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
         )
         settings = mtmd_cpp.mtmd_context_params_default()
         settings.n_threads, settings.flash_attn_type = threads, int(flash)
-        settings.use_gpu = settings.print_timings = settings.warmup = False
+        settings.use_gpu = settings.print_timings = False
         if image_tokens:
             settings.image_min_tokens, settings.image_max_tokens = image_tokens
         self._context = mtmd_cpp.mtmd_init_from_file(os.fsencode(mmproj), self.model.model, settings)

@@ -2,7 +2,7 @@
 
     python bench/vision.py HuggingFaceTB/SmolVLM-256M-Instruct "$LLAMA_CPP_DIR/tools/mtmd/test-1.jpeg"
 
-The time runs from the image's file to the first logits, with the model loaded and warm and nothing of the image cached.
+The time runs from the image's file to the first logits, with the model loaded and nothing of the image cached.
 Both engines must make the same number of tokens of it. With --exact, qcandle's greedy text in F32 is compared with
 transformers' instead, for each of several images.
 """
@@ -29,8 +29,9 @@ Engine = Callable[[bytes], tuple[int, int]]
 """From an image's file to the prompt's length and the first token."""
 
 
-def chat(image: object) -> list[dict]:
-    return [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}]
+def chat(image: object, **options: str) -> list[dict]:
+    parts = [{"type": "image", "image": image, **options}, {"type": "text", "text": QUESTION}]
+    return [{"role": "user", "content": parts}]
 
 
 def ours(model: qcandle.Model) -> Engine:
@@ -51,21 +52,24 @@ def theirs(peer: mtmd.Peer, prompt: str) -> Engine:
 
 
 def speed(args: argparse.Namespace, folder: Path) -> None:
-    path = qcandle.convert(args.model, folder / "model.gguf", args.q, mmproj_type=args.mmproj_type, overwrite=True)
+    path = Path(args.model)
+    if not path.is_file():
+        path = qcandle.convert(args.model, folder / "model.gguf", args.q, mmproj_type=args.mmproj_type)
     threads, data = args.t or system.default_threads(), args.images[0].read_bytes()
     loaded = load_model(path, "cpu", threads)
     template = loaded.generator.template
     prompt = template.render(chat(None)).replace(template.image_reader().placeholder, mtmd.MARKER)
     engines = {"qcandle": ours(qcandle.Model(loaded))}
-    for name, flash in {"llama.cpp, flash attention": True, "llama.cpp": False}.items():
-        engines[name] = theirs(mtmd.Peer(path, folder / "mmproj-model.gguf", threads, 4096, flash), prompt)
-    Image.new("RGB", (640, 20), "red").save(strip := io.BytesIO(), "PNG")  # few tiles
+    for flash in args.flash:
+        peer = mtmd.Peer(path, path.with_name(f"mmproj-{path.name}"), threads, 4096, flash == "on")
+        engines[f"llama.cpp, flash attention {flash}"] = theirs(peer, prompt)
+    qcandle.Model(loaded).chat(chat(data, detail="low"), max_tokens=1)  # loads the tower, as the peer has
     seconds, results = {name: list[float]() for name in engines}, {}
-    for index in range(args.rounds + 1):
+    for index in range(args.rounds):
         for name, engine in engines.items():
             start = time.perf_counter()
-            results[name] = engine(data + bytes(index) if index else strip.getvalue())  # the padding defeats our caches
-            seconds[name] += [time.perf_counter() - start] * bool(index)
+            results[name] = engine(data + bytes(index))  # with more padding it is a new image to our caches
+            seconds[name].append(time.perf_counter() - start)
     assert len({length for length, _ in results.values()}) == 1, results
     print("| Engine | Prompt tokens | First token | Seconds | qcandle's speed over it |\n|---|---|---|---|---|")
     for name, (length, token) in results.items():
@@ -102,11 +106,12 @@ def exactness(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a folder of safetensors, or owner/repo")
+    parser.add_argument("model", help="a folder of safetensors, owner/repo, or NAME.gguf beside mmproj-NAME.gguf")
     parser.add_argument("images", type=Path, nargs="+", help="only the first is timed")
     parser.add_argument("-q", default="Q8_0", help="the type of the text model")
     parser.add_argument("--mmproj-type", default="Q8_0", help="the type of the tower")
     parser.add_argument("-t", type=int, help="threads")
+    parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"], help="llama.cpp's to time")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--exact", action="store_true", help="compare greedy texts with transformers")
     parser.add_argument("-n", type=int, default=64, help="tokens to compare")
