@@ -4,7 +4,8 @@
 import argparse
 import sys
 
-from qcandle.api.conversion import Conversion
+from qcandle.api.conversion import Conversion, names_folder
+from qcandle.base.errors import QcandleError
 from qcandle.cli import guarded
 from qcandle.cli.convert import byte_count, finish
 from qcandle.converter.plan import plan_types
@@ -21,6 +22,7 @@ def main() -> None:
     add("--outtype", default="auto", help="f32, f16, bf16, q8_0, any other mix, or auto: the checkpoint's 16-bit type")
     add("--model-name", help="the value of general.name")
     add("--metadata", metavar="FILE", help="a JSON object of GGUF keys to set")
+    add("--mmproj", action="store_true", help="write the vision tower, and not the text model")
     add("--vocab-only", action="store_true", help="write no tensors")
     add("--split-max-size", type=byte_count, default=0, metavar="SIZE", help="write parts of this size, such as 2G")
     add("--dry-run", action="store_true", help="print the plan, and write nothing")
@@ -32,6 +34,10 @@ def main() -> None:
     source = conversion.source
     if args.outtype == "auto" and any(tensor.format is BF16 for tensor in source.tensors.values()):
         conversion.mix, conversion.plan = "BF16", plan_types(source, "BF16")
+    if args.mmproj:
+        if not (tower := Conversion.of_tower(conversion.path, conversion.mix)):
+            raise QcandleError(f"{args.model} has no vision tower that can be converted. Leave out --mmproj.")
+        conversion, source = tower, tower.source
     if args.metadata:
         source.metadata |= read_json(args.metadata)
     if args.model_name:
@@ -42,6 +48,8 @@ def main() -> None:
     output = args.outfile or ("." if downloaded else str(conversion.path))
     for field in ("{}", "{ftype}", "{outtype}", "{FTYPE}", "{OUTTYPE}"):
         output = output.replace(field, conversion.mix if field.isupper() else conversion.mix.lower())
+    if args.mmproj and names_folder(output):
+        output = str(conversion.tower_path(output))
     finish(conversion, output, args.dry_run, args.split_max_size or None)
 
 

@@ -159,12 +159,15 @@ class Conversion:
                 raise
             log.warning("The vision tower is left out, so the model will not read images. %s", error)
             return None
-        path = tower.lay_out(output)[0].path
-        path = path.with_name(f"mmproj-{path.name}")
-        if path.exists() and not overwrite:
+        if (path := tower.tower_path(output)).exists() and not overwrite:
             log.info("Keeping %s, which is there already; --force replaces it.", path)
             return None
         return tower, tower.lay_out(path)
+
+    def tower_path(self, output: PathName | None) -> Path:
+        """For the conversion of a tower, given the model's output."""
+        path = self.lay_out(output)[0].path
+        return path.with_name(f"mmproj-{path.name}")
 
     def result(self) -> ModelFile:
         """The converted model. Its rows are quantized whenever they are read."""

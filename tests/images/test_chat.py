@@ -1,6 +1,9 @@
 """Images in generation: the prefix cache, batches and speculation."""
 
+import functools
 import gc
+import json
+import shutil
 import subprocess
 import sys
 import weakref
@@ -8,9 +11,15 @@ import weakref
 import numpy as np
 import pytest
 
-from qcandle import Model, QcandleError
+from qcandle import Model, QcandleError, models
+from qcandle.api.conversation import ChatRequest
+from qcandle.models.low_rank import Adapted, LowRank
+from qcandle.quant.tensor import Tensor
 from qcandle.runtime import embedded
+from qcandle.runtime.devices import create_engine
 from qcandle.tasks.images import encoder
+from qcandle.text import images
+from tests.support import tiny
 from tests.support.towers import ID, as_file, picture, user
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "logit_bias": {ID["</s>"]: -100}, "logprobs": 0}
@@ -24,6 +33,11 @@ def encoded(monkeypatch):
     monkeypatch.setattr(encoder, "_KEPT_BYTES", 0)
     monkeypatch.setattr(encoder.ImageEncoder, "encode", lambda self, tile: tiles.append(tile) or encode(self, tile))
     return tiles
+
+
+def job_for(loaded, image):
+    layer = loaded.conversation
+    return layer.replies(ChatRequest([user(image)], layer.defaults.updated(GREEDY)))[0].job
 
 
 def scores(reply):
@@ -66,6 +80,39 @@ def test_batches_speculation_and_penalties_change_nothing(checkpoint, load, name
     assert [scores(drafting.chat(chat, **settings)) for chat in chats[2:]] == alone[2:]
 
 
+def test_a_head_for_multi_token_prediction_changes_nothing(checkpoint, load, tmp_path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    folder, last = shutil.copytree(checkpoint("qwen3.5").folder, tmp_path / "m"), "model.language_model.layers.1."
+    tensors, config = (
+        safetensors.load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    tensors |= {name.replace(last, "mtp.layers.0."): values for name, values in tensors.items() if last in name}
+    tensors |= {
+        f"mtp.{name}.weight": np.zeros(128, "f") for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    safetensors.save_file(tensors | {"mtp.fc.weight": np.tile(np.eye(128, dtype="f"), 2)}, folder / "model.safetensors")
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+    drafting, plain, settings = load(f"{folder}:F32"), load("qwen3.5", speculation=False), GREEDY | {"max_tokens": 30}
+    assert len(drafting.drafters) == 2
+    for chat in ([user(picture(90, 60), question)] for question in ("What?", "Who?")):
+        assert scores(Model(drafting).chat(chat, **settings)) == scores(Model(plain).chat(chat, **settings))
+
+
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+def test_an_adapter_of_the_embedding_leaves_images_alone(device):
+    file, random = tiny.tiny_model(layers=1), np.random.default_rng(0)
+    update = LowRank.of(*(random.standard_normal(shape, np.float32) for shape in [(256, 4), (4, 128)]))
+    adapted, rows = Adapted.of(file.tensors["token_embd.weight"], update), random.standard_normal((6, 128), np.float32)
+    results = []
+    for table in (adapted, Tensor.from_floats(adapted.dequantize())):
+        file.tensors["token_embd.weight"] = table
+        engine = create_engine(*models.build(file), device=device)
+        results.append(engine.logits([5, *embedded.Embeddings("image", (2, 3), lambda: rows, engine).tokens(9), 6]))
+    np.testing.assert_allclose(*results, atol=2e-3)
+
+
 def test_decoding_after_an_image_continues_its_positions(load):
     loaded = load("qwen3.5")
     prompt = loaded.generator.template.encode(messages := [user(picture(90, 30), "What?")])
@@ -76,8 +123,8 @@ def test_decoding_after_an_image_continues_its_positions(load):
 
 
 def test_an_image_that_fails_takes_no_other_request_with_it(load):
-    generator = load("gemma3").generator
-    jobs = [generator.job([user(picture(9, 9, seed))], generator.defaults.updated(GREEDY)) for seed in (0, 1)]
+    loaded = load("gemma3")
+    generator, jobs = loaded.generator, [job_for(loaded, picture(9, 9, seed)) for seed in (0, 1)]
     next(embedded.runs(jobs[0].tokens, generator.engine)).source.encode = lambda: 1 / 0
     for job in jobs:
         generator.scheduler.submit(job)
@@ -87,9 +134,10 @@ def test_an_image_that_fails_takes_no_other_request_with_it(load):
 
 def test_the_prefix_cache_keeps_no_image(load):
     loaded = load("gemma3", speculation=False)
-    job = loaded.generator.job([user(picture(9, 9))], loaded.generator.defaults.updated(GREEDY))
+    job = job_for(loaded, picture(9, 9))
     source = weakref.ref(next(embedded.runs(job.tokens, loaded.engine)).source)
-    loaded.generator.complete([job])
+    loaded.scheduler.submit(job)
+    loaded.scheduler.run_until(functools.partial(getattr, job, "done"))
     del job
     gc.collect()
     assert source() is None and Model(loaded).chat([user(picture(9, 9))], **GREEDY).cached_tokens > 36
@@ -116,6 +164,8 @@ def test_a_template_that_knows_no_images(load):
         prompt[prompt.index(ID["<|vision_start|>"]) : prompt.index(ID["<|vision_end|>"])] for prompt in prompts
     )
     assert own == other and len(own) == 26
+    large = images.as_data_url(as_file(picture(200, 200), "BMP"), "a.bmp")  # more than is first looked at of a text
+    assert Model(load("qwen3.5", chat_template="gemma")).chat([{"role": "user", "content": [large]}], **GREEDY).tokens
 
 
 def test_low_detail_takes_one_tile(load):
@@ -128,10 +178,12 @@ def test_low_detail_takes_one_tile(load):
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma4", "qwen3.5"])
 def test_the_number_of_tokens_for_odd_sizes_is_that_of_transformers(checkpoint, load, name):
-    template = load(name, "numpy").generator.template
+    loaded = load(name, "numpy")
+    template, most = loaded.generator.template, loaded.generator.template.image_reader()._tower.most_tokens
     sizes = [(1, 1), (1, 150), (199, 1), (97, 96), (64, 65), (33, 95), (12, 20), (1000, 333), (500, 7)]
     for image in (picture(*size) for size in sizes):
-        assert len(template.encode([user(image)])) == len(checkpoint(name).prompt([user(image)])[0]), image.size
+        assert len(prompt := template.encode([user(image)])) == len(checkpoint(name).prompt([user(image)])[0])
+        assert all(len(run.part) <= most for run in embedded.runs(prompt, loaded.engine))
 
 
 def test_refusals(load):

@@ -1,7 +1,10 @@
 """Writing a model's vision tower, and finding it again: beside the model, on the Hub and in the cache."""
 
 import json
+import runpy
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from qcandle.cli import main
 from qcandle.converter.writer import write_gguf
 from qcandle.loaders.gguf import read_gguf
 from qcandle.quant.tensor import Tensor
+from tests.support import ollama_store
 from tests.support.mock_hub import MockHub
 from tests.support.towers import as_file, picture, user
 
@@ -126,6 +130,20 @@ def test_a_cached_tower_is_made_once_and_removed_with_its_model(source, tmp_path
     assert made == {path: path.stat().st_mtime_ns for path in folder.iterdir()} and len(made) == 2
     library.remove(entry)
     assert not names(folder)
+
+
+def test_an_ollama_model_has_its_projector_layer(source, tmp_path, load, monkeypatch):
+    path = qcandle.convert(source, tmp_path / "m.gguf", "F32")
+    layers = {"model": path.read_bytes(), "projector": path.with_name("mmproj-m.gguf").read_bytes()}
+    ollama_store.add(tmp_path / "ollama", "registry.ollama.ai/library/g/latest", **layers)
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    assert answer(load(f"{library.ollama_store.PREFIX}g", "numpy")) == answer(load(path, "numpy"))
+
+
+def test_the_script_with_llama_cpps_arguments(source, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["hf_to_gguf.py", str(source), "--mmproj", "--outtype", "f16"])
+    runpy.run_path(str(Path(__file__).parents[2] / "convert" / "hf_to_gguf.py"))["main"]()
+    assert [path.name for path in source.glob("*.gguf")] == ["mmproj-g-F16.gguf"]
 
 
 def test_a_tower_is_downloaded_for_the_first_image_and_then_works_offline(source, tmp_path):

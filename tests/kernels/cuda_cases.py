@@ -12,9 +12,13 @@ import pytest
 from qcandle import models
 from qcandle.kernels.cuda import CudaBackend, lowering, self_check
 from qcandle.kernels.reference import ReferenceBackend
+from qcandle.models.architecture import LAYER_NORM_EPS, tensor_rows
+from qcandle.models.config_reader import ConfigReader
 from qcandle.models.low_rank import Adapted, LowRank
+from qcandle.models.vision import TOWERS
 from qcandle.program import functions
 from qcandle.quant.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K
+from qcandle.quant.tensor import Tensor
 from qcandle.runtime import devices
 from qcandle.runtime.embedded import Embeddings
 from qcandle.runtime.engine import Engine, Feed
@@ -167,6 +171,30 @@ def test_embeddings_of_an_image(architecture):
         return np.concatenate([rows for feeds in steps for rows in engine.step(feeds)])
 
     assert relative_error(logits(CudaBackend(program, device())), logits(ReferenceBackend(program))) < 3e-3
+
+
+@pytest.mark.parametrize("kind", ["qwen3vl_merger", "gemma4v"])
+def test_vision_towers(kind):
+    """Their RoPE has two axes, and Gemma's products are clipped."""
+    sizes = {"block_count": 1, "embedding_length": 32, "feed_forward_length": 32, "attention.head_count": 2}
+    sizes |= {"projection_dim": 32, "patch_size": 2, "image_size": 8, "projector.scale_factor": 2}
+    sizes |= {"image_max_tokens": 5, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, LAYER_NORM_EPS: 1e-6}
+    tower, random = TOWERS[kind](ConfigReader(kind, sizes)), np.random.default_rng(0)
+    tower.table_rows = 10
+    means = {"_min": -1, "_max": 1}
+    tensors = {
+        row.name: Tensor.from_floats(random.normal(means.get(row.name[-4:], 0), 0.3, row.shape))
+        for table in tower.tables()
+        for row in tensor_rows(*table)
+    }
+    for program in tower.build(tensors)[1]:
+        inputs = {name: random.standard_normal((20, x.width), np.float32) for name, x in program.inputs.items()}
+        inputs["coordinates"] = random.integers(0, 9, (20, 3))
+        actual, expected = (
+            Engine(program, backend, 20).step([Feed(Sequence(), [0] * 20, 20, inputs=inputs)])[0]
+            for backend in (CudaBackend(program, device()), ReferenceBackend(program))
+        )
+        assert relative_error(actual, expected) < 3e-3
 
 
 def test_sequences_share_a_step_and_a_prefix():

@@ -16,7 +16,7 @@ from qcandle.program.node import Node
 from qcandle.quant.tensor import Tensor
 
 _CONFIG = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
-_MOST_TOKENS, _FEW_TOKENS = 4096, 256  # checkpoints allow 16,384, for which attention alone takes 500 TFLOP
+_MOST_TOKENS, _FEW_TOKENS = 4096, 256  # as in llama.cpp; checkpoints allow 16,384
 _WIDEST = 200  # ratio of an image's sides
 
 
@@ -57,7 +57,8 @@ class QwenTower(Tower):
 
     @property
     def most_tokens(self) -> int:
-        return self._most // self.side**2 + _WIDEST + 2 * math.isqrt(_WIDEST * _MOST_TOKENS)  # sides may be rounded up
+        least = min(self._least, self._most) // self.side**2 + 1  # a small image's sides are then rounded up
+        return max(self._most // self.side**2, least + 2 * math.isqrt(_WIDEST * least), _WIDEST)
 
     def grid(self, width: int, height: int, small: bool) -> tuple[int, int]:
         """The nearest whole tokens, or those of the image scaled to be within the limits on its area."""

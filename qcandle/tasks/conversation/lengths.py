@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qcandle.base.errors import ContextError, QcandleError
+from qcandle.text import images
 from qcandle.text.tokenizer import Tokenizer
 
 _FIRST_CHARACTERS, _FIRST_MESSAGES = 1 << 16, 256
@@ -33,6 +34,8 @@ def check_prompt(prompt: object, tokenizer: Tokenizer, context: int) -> None:
 def check_chat(
     messages: Sequence[Any], tools: Sequence[Any], render: Callable[[Any], str], tokenizer: Tokenizer, context: int
 ) -> None:
+    if images.has_images(messages):  # their data is no text
+        messages = images.replaced(messages, lambda part: {"type": "text", "text": ""})
     count = _FIRST_MESSAGES
     while 2 * count < len(messages):
         beginning = ""
