@@ -55,6 +55,6 @@ def test_server(checkpoint, photo, expected):
         paths = [{"type": "image", key: str(photo)} for key in ("image", "path")]
         for part in [*map(by_url, elsewhere), *paths]:
             assert ask(part)[0] == 400
-        for damaged, problem in [(url[:600], "cut short"), ("data:image/png;base64,AAAA", "known image format")]:
+        for damaged, problem in [(url[:-400], "cut short"), ("data:image/png;base64,AAAA", "known image format")]:
             status, reply = ask(by_url(damaged))
             assert status == 400 and problem in reply["error"]["message"]
