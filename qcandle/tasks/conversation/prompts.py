@@ -22,7 +22,7 @@ from qcandle.text.messages import Message, joined
 from qcandle.text.template import ChatTemplate, Rendering, Tools
 
 _LISTING = "You can call these functions:\n<tools>\n{}\n</tools>"
-_INSTRUCTION = "To call one, answer with:\n{}"
+_INSTRUCTION = "To call one, answer with:\n{}\nOnce you have its result, or if you need none, answer in plain text."
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # to those that most templates know
 
 
