@@ -19,7 +19,6 @@ from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import I64, Cell, Value
 from qcandle.kernels.cpu import dots
 from qcandle.kernels.cpu.compact import arrangement, panel_of
-from qcandle.kernels.cpu.encoding import encoding_for
 from qcandle.kernels.cpu.operands import Operands
 from qcandle.kernels.cpu.panels import Panel
 from qcandle.kernels.cpu.tile import SPILL, Sums, Tile, crowded
@@ -36,7 +35,7 @@ AHEAD = 2048  # bytes by which prefetches lead the reads, over all the panels
 
 def most_few(isa: Isa, format: HeldFormat) -> int:
     """The most tokens for which it pays to unpack the weights again for each tile."""
-    return 4 if isinstance(format, CompactFormat) else 8 if encoding_for(format, isa).winograd else isa.few
+    return 4 if isinstance(format, CompactFormat) else isa.few
 
 
 def tile_shapes(isa: Isa, regime: Regime, format: HeldFormat) -> list[tuple[int, int]]:
