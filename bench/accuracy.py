@@ -1,10 +1,11 @@
 """How far each engine's logits are from a float32 run of a file's own dequantized weights. Needs llama-cpp-python.
 
-python bench/accuracy.py smol.gguf text.txt
+python bench/accuracy.py smol.gguf text.txt [TOKENS]
 """
 
 import sys
 from pathlib import Path
+from statistics import mean
 
 import qcandle
 
@@ -13,20 +14,21 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support.oracles import llama_cpp_logits, mean_divergence
 
 
-def main(path: str, text: str) -> None:
-    tokens = qcandle.load_tokenizer(path).encode(Path(text).read_text()[:10_000])[:384]
+def main(path: str, text: str, count: str = "384") -> None:
+    tokens = qcandle.load_tokenizer(path).encode(Path(text).read_text()[: 26 * int(count)])[: int(count)]
 
     def logits(**settings: str) -> object:
         with qcandle.load(path, **settings) as model:
             return model.logits(tokens)
 
     expected = logits(device="numpy")
-    for name, actual in (
-        ("qcandle", logits(device="cpu")),
-        ("qcandle, --kv-type q8_0", logits(device="cpu", kv_type="q8_0")),
-        ("llama.cpp", llama_cpp_logits(path, tokens)),
+    for name, compute in (
+        ("qcandle", lambda: logits(device="cpu")),
+        ("qcandle, --kv-type q8_0", lambda: logits(device="cpu", kv_type="q8_0")),
+        ("llama.cpp", lambda: llama_cpp_logits(path, tokens)),
     ):
-        print(f"{name}: mean KL divergence {mean_divergence(expected, actual):.5f} over {len(tokens)} tokens")
+        divergence = mean(mean_divergence(*rows) for rows in zip(expected, compute(), strict=True))
+        print(f"{name}: mean KL divergence {divergence:.5f} over {len(tokens)} tokens", flush=True)
 
 
 if __name__ == "__main__":
