@@ -62,6 +62,10 @@ class Tile:
             page, slot, totals = self._page(position), position % PAGE, self._totals(width)
             if self.heads.latent:
                 ahead = self._first.where(self._page(position + PAGE) - page, 0)
+            else:
+                with k.when(self._first & slot.equals(0)):
+                    self.heads.values.prefetch_scales(k, page + keys.bytes)
+                    keys.prefetch_scales(k, self._page(position + SEGMENT))
             for index, run in enumerate(keys.runs):
                 scale = functools.cache(lambda column, i=index: keys.load_scales(k, page, i, slot + column, k.lanes))
                 for column in range(0, width if keys.storage == "q8_0" else 0, k.lanes):

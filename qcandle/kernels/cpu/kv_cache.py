@@ -58,6 +58,10 @@ class Part(NamedTuple):
         bits = k.load(self.scale(start, run, slot), I16.of(count))
         return k.from_half(bits) if self.storage == "q8_0" else (bits.to(I32, unsigned=True) << 16).view(F32)
 
+    def prefetch_scales(self, k: Machine, start: Value) -> None:
+        for line in range(PAGE * self.padded * self.item, self.bytes, 64):
+            k.prefetch(start + line, k.isa.stream_level)
+
     def load(self, k: Machine, address: Value, scale: Callable[[], Value]) -> Value:
         """A vector of floats, or in i16 of pairs of codes."""
         if self.storage == "i16":
