@@ -35,6 +35,7 @@ class Failure:
         else:
             log.error("A request failed unexpectedly.", exc_info=error)
             status, message = 500, "The server failed. Its log has the details."
+        error.__traceback__ = error.__context__ = None  # their frames hold the body, in a cycle that may last long
         return Failure(status, message, error)
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import threading
 
@@ -73,6 +74,27 @@ def test_a_cancelled_request_holds_its_model_until_its_thread_is_done(served, mo
         assert (served.models.held, served.admission.load(), task.cancelled()) == ([], (0, 0), True)
 
     asyncio.run(main())
+
+
+def test_bodies_and_grammars_are_freed_without_the_garbage_collector(served):
+    async def main():
+        for fields in ({"n": "x"}, {"temperature": -1}, {"guided_regex": "a"}):
+            await fetch(served, "/v1/chat/completions", model="ab", messages=HELLO, **fields)
+        task = asyncio.create_task(fetch(served, "/v1/chat/completions", model="ab", messages=HELLO))
+        while not served.admission.load()[0]:
+            await asyncio.sleep(0.001)
+        task.cancel()
+        await asyncio.wait([task])
+
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        asyncio.run(main())
+        gc.collect()
+        assert not {type(each).__name__ for each in gc.garbage} & {"Payload", "ChatBody", "ChatGuide", "Job"}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 VALUES = [

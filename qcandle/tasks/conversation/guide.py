@@ -1,5 +1,6 @@
 """Steers a reply: which grammar binds its current part, and when its reasoning must end."""
 
+import weakref
 from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -30,7 +31,7 @@ class ChatGuide(Guide):
         self._forced: deque[int] = deque()  # the rest of what closes the reasoning
         self._new: list[Event] = []
         self._ends = sorted(marks.tokenizer.end_ids)
-        self._parser = ReplyParser(expected, self)
+        self._parser = ReplyParser(expected, weakref.proxy(self))  # a cycle would keep the grammars' memory
 
     def forbid(self, logits: np.ndarray) -> None:
         if self._style and not self._forced and self._budget is not None and self._reasoning_tokens >= self._budget:
