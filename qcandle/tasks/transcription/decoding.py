@@ -34,14 +34,15 @@ def log_sum_exp(logits: np.ndarray) -> float:
 
 class Decoding(Request):
     def __init__(
-        self, vocabulary: WhisperTokens, source: EncoderInput, prompt: list[int], most: int, temperature: float
-    ) -> None:
-        """It ends after `most` tokens. Sampling is seeded, so a recording always gives the same text."""
-        super().__init__(prompt)
+        self, vocabulary: WhisperTokens, source: EncoderInput, prompt: list[int], prefix: list[int], longest: int,
+        temperature: float,
+    ) -> None:  # fmt: skip
+        """The first segment starts with the text `prefix`. Sampling is seeded, so a recording always gives one text."""
+        super().__init__([*prompt, vocabulary.first_timestamp, *prefix] if prefix else prompt)
         self.source, self.temperature = source, temperature
-        self.spans: list[Span] = []
+        self.spans = [Span(0, prefix.copy())] if prefix else []
         self.ended = False  # by the end token
-        self._vocabulary, self._longest, self._logprob = vocabulary, len(prompt) + most, 0.0
+        self._vocabulary, self._longest, self._logprob = vocabulary, longest, 0.0
         self._random = np.random.default_rng(round(100 * temperature))
 
     @property

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Segment:
-    """A phrase. Its text keeps the space that joins it to the one before. The last four describe its whole window."""
+    """A phrase. Its text keeps the space that joins it to the one before. The last five describe its whole window."""
 
     start: float  # seconds
     end: float
     text: str
     tokens: list[int] = field(repr=False)
+    seek: int = field(repr=False)  # where it starts, in hundredths of a second
     temperature: float = field(repr=False)
     avg_logprob: float = field(repr=False)
     compression_ratio: float = field(repr=False)

@@ -16,7 +16,7 @@ from qcandle.tasks.transcription import windows
 from qcandle.tasks.transcription.audio import RATE, Audio, Recording
 from qcandle.tasks.transcription.decoding import Decoding, log_sum_exp
 from qcandle.tasks.transcription.result import Segment, Transcript
-from qcandle.tasks.transcription.spectrogram import log_mel, mel_power
+from qcandle.tasks.transcription.spectrogram import HOP, log_mel, mel_power
 from qcandle.tasks.transcription.tokens import WhisperTokens
 from qcandle.tasks.transcription.windows import STEP
 from qcandle.text.tokenizer import Tokenizer
@@ -62,9 +62,10 @@ class Transcriber:
         no_speech = math.exp(logits[vocabulary.no_speech] - log_sum_exp(logits))
         language = job.language or max(vocabulary.languages, key=lambda code: logits[vocabulary.languages[code]])
         prompt = job.context + vocabulary.task(language, job.translate)
+        longest = min(len(prompt) + len(job.prefix) + self._most_tokens, self._engine.context)
         for temperature in (job.temperature, *(each for each in TEMPERATURES if each > job.temperature)):
-            attempt = self._run(Decoding(vocabulary, source, prompt, self._most_tokens, temperature))
-            if attempt.avg_logprob < LEAST_LOGPROB and no_speech > NO_SPEECH:
+            attempt = self._run(Decoding(vocabulary, source, prompt, job.prefix, longest, temperature))
+            if attempt.avg_logprob < LEAST_LOGPROB and no_speech > NO_SPEECH and not job.prefix:
                 return None, language, no_speech
             if attempt.avg_logprob >= LEAST_LOGPROB and attempt.compression_ratio <= MOST_COMPRESSION:
                 return attempt, language, no_speech
@@ -96,6 +97,7 @@ class Transcription:
         self._transcriber, self._recording = transcriber, recording
         self.language, self.translate, self.context, self.temperature = language, translate, context, temperature
         self.stated_duration = recording.duration
+        self.prefix: list[int] = []  # the text of a segment that was carried over to the next window
 
     @property
     def seconds_done(self) -> float:
@@ -108,7 +110,7 @@ class Transcription:
             samples = ahead[: positions * STEP]
             last, power = len(samples) == len(ahead), mel_power(samples, self._transcriber.bands, 2 * positions)
             heard = windows.audible(samples, power)
-            skipped = windows.silent_start(heard, last)
+            skipped = 0 if self.prefix else windows.silent_start(heard, last)
             segments, advance = ([], skipped) if skipped else self._window(log_mel(power), heard, len(samples), last)
             self._recording.drop(min(advance * STEP, len(samples)))
             yield segments
@@ -123,13 +125,16 @@ class Transcription:
         if not decoding:
             return [], windows.settle([], True, len(heard), last)[1]
         spans, advance = windows.settle(decoding.spans, decoding.ended, len(heard), last)
-        scores = decoding.temperature, decoding.avg_logprob, decoding.compression_ratio, no_speech
-        segments = []
+        seek = self._recording.position // HOP
+        window = seek, decoding.temperature, decoding.avg_logprob, decoding.compression_ratio, no_speech
+        spans = [span for span in spans if heard[span.start : span.end].any() or (self.prefix and not span.start)]
+        self.prefix, segments = [], []
+        if spans and windows.carries_over(spans[-1], advance, len(heard)):
+            advance, self.prefix = spans[-1].start, spans.pop().tokens
         for span in spans:
-            text = self._transcriber.vocabulary.tokenizer.decode(span.tokens)
-            if text.strip() and heard[span.start : span.end].any():
-                start, end = (self._recording.position + min(at * STEP, samples) for at in (span.start, span.end))
-                segments.append(Segment(round(start / RATE, 3), round(end / RATE, 3), text, span.tokens, *scores))
+            if (text := self._transcriber.vocabulary.tokenizer.decode(span.tokens)).strip():
+                start, end = (self._recording.position + min(at * STEP, samples) for at in windows.trimmed(span, heard))
+                segments.append(Segment(round(start / RATE, 3), round(end / RATE, 3), text, span.tokens, *window))
                 self.language = language  # not before, since music or noise would decide it
         return segments, advance
 

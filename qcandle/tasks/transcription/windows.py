@@ -15,10 +15,11 @@ _RISE = 10 ** (5 / 10)  # 5 dB. Steady noise rises less above its own floor, and
 _GROUPS, _SMOOTHING = 8, 21  # of mel bands, and frames, over which the power is averaged
 _SHORTEST_STEADY = 200  # frames. Fewer may be one word, with no pause to measure it against
 
-_LEAD = 25  # of silence that is left before a sound
+_LEAD = 25  # of silence that is left beside a sound
 _EDGE = 1 / 30  # of a window. A segment that ends this near to its end may have lost part of a word
 _OVERLAP = 1 / 6  # of a window. Where the model hears nothing more, this much is still read again
 _LEAST_ADVANCE = 1 / 60
+_LONGEST_CARRIED = 1 / 3
 
 
 def audible(samples: np.ndarray, power: np.ndarray) -> np.ndarray:
@@ -45,6 +46,14 @@ def silent_start(heard: np.ndarray, last: bool) -> int:
     return first - _LEAD if (first := int(heard.argmax())) > LATEST_START else 0
 
 
+def trimmed(span: Span, heard: np.ndarray) -> tuple[int, int]:
+    """Its start and end. The model stretches a segment over the pauses around it, which leaves a subtitle standing."""
+    sound = span.start + np.flatnonzero(heard[span.start : span.end])
+    if not len(sound):
+        return span.start, span.end
+    return max(span.start, int(sound[0]) - _LEAD), min(span.end, int(sound[-1]) + _LEAD)
+
+
 def settle(spans: list[Span], ended: bool, length: int, last: bool) -> tuple[list[Span], int]:
     """The spans to keep, all closed, and the positions to advance by. What is not kept is read again.
 
@@ -61,3 +70,15 @@ def settle(spans: list[Span], ended: bool, length: int, last: bool) -> tuple[lis
         closed, goes_on = clear, True
     least = length * (_LEAST_ADVANCE if goes_on else 1 - _OVERLAP)
     return closed, min(length, max(closed[-1].end if closed else 0, round(least), 1))
+
+
+def carries_over(span: Span, advance: int, length: int) -> bool:
+    """Whether the next window is to start with this, the last span, in place of after it.
+
+    Timestamps can be a second off, so a cut at one may repeat or lose words. Given the span's text as a prefix, the
+    model finds its own place in the sound, and goes on with the next word.
+    """
+    return (
+        span.end == advance < length
+        and max(length * _LEAST_ADVANCE, 1, advance - length * _LONGEST_CARRIED) <= span.start
+    )
