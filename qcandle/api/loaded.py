@@ -79,6 +79,7 @@ class LoadedModel:
 
     @property
     def conversation(self) -> Conversation:
+        self._refuse_speech_model()
         self.engine_for("decoder")
         return self._conversation
 

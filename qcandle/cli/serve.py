@@ -10,7 +10,7 @@ from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.cli import options
 
-_LIBRARIES = ("starlette", "uvicorn", "prometheus_client")
+_LIBRARIES = ("python_multipart", "starlette", "uvicorn", "prometheus_client")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from qcandle.server.errors import ErrorForm, anthropic_error, openai_error
-from qcandle.server.protocols import chat, completions, encoding, messages, responses, tokens
+from qcandle.server.protocols import chat, completions, encoding, messages, responses, tokens, transcription
 from qcandle.server.protocols.body import Body
 
 ROUTES: dict[str, type[Body]] = {
@@ -16,6 +16,8 @@ ROUTES: dict[str, type[Body]] = {
     "/v1/messages/count_tokens": messages.CountTokensBody,
     "/v1/embeddings": encoding.EmbeddingsBody,
     "/v1/rerank": encoding.RerankBody,
+    "/v1/audio/transcriptions": transcription.TranscriptionBody,
+    "/v1/audio/translations": transcription.TranslationBody,
     "/tokenize": tokens.TokenizeBody,
     "/detokenize": tokens.DetokenizeBody,
     "/tokenizer_info": tokens.TokenizerInfoBody,
