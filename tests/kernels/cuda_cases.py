@@ -224,10 +224,12 @@ def test_cross_attention(monkeypatch, layers):
         assert relative_error(*(programs.translated(each, lengths, (4, 1)) for each in (actual, expected))) < 3e-3
 
 
-def test_t5(monkeypatch):
+@pytest.mark.parametrize("architecture", ["t5", "whisper"])
+def test_encoder_decoder_family(monkeypatch, architecture):
     monkeypatch.setattr(devices, "open_gpu", lambda index: device())
     monkeypatch.setattr(tiny, "SOURCE", tiny.SOURCE[:20])
-    file = tiny.tiny_model("t5", "F16", width=32, hidden=32, heads=1)
+    monkeypatch.setattr(tiny, "MEL", tiny.MEL[:20])
+    file = tiny.tiny_model(architecture, "F16", width=32, hidden=32, heads=1)
     assert relative_error(*(tiny.logits(file, tiny.TOKENS[:3], device) for device in ("cuda", "numpy"))) < 5e-3
 
 

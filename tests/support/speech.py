@@ -8,6 +8,8 @@ import numpy as np
 
 from qcandle.tasks.transcription.audio import RATE, Recording
 
+GREETING = "Good morning, everybody. Thank you very much for coming."
+
 
 def samples_of(audio):
     recording = Recording(audio)
