@@ -7,6 +7,8 @@ import numpy as np
 from qcandle.quant import packing
 from qcandle.quant.formats import CompactFormat, Field, GridFormat, TernaryFormat
 
+_CHUNK = 4000  # blocks whose temporaries stay in the cache; a power of two would make transposing slow
+
 
 @functools.cache
 def grid(format: GridFormat) -> np.ndarray:
@@ -32,25 +34,29 @@ def _tables(format: GridFormat) -> tuple[np.ndarray, np.ndarray]:
     return _nibbles(grid(format)), _nibbles((signs[:, None] >> np.arange(8) & 1) << 3)
 
 
-def _read(field: Field, by_byte: np.ndarray) -> np.ndarray:
-    """uint16 [count, n] from uint8 [size, n]. A plane may cross into the next byte."""
-    stored, low = np.zeros((field.count, by_byte.shape[1]), np.uint16), 0
+def _read(field: Field, halves: np.ndarray) -> np.ndarray:
+    """[count, n] from the blocks' 16-bit words, [size / 2, n]. A plane may cross into the next word."""
+    stored, low = np.zeros((field.count, halves.shape[1]), np.uint16), 0
     for plane in field.planes:
-        for row, (byte, bit) in zip(stored, (divmod(start, 8) for start in plane.starts), strict=True):
-            window = by_byte[byte].astype(np.uint16)
-            if bit + plane.width > 8:
-                window |= by_byte[byte + 1].astype(np.uint16) << 8
-            row |= window << low if plane.width == 8 else (window >> bit & (1 << plane.width) - 1) << low
+        word, bit = np.divmod(plane.starts, 16)
+        bit, crossing = bit.astype(np.uint16)[:, None], bit + plane.width > 16
+        part = halves[word] >> bit
+        part[crossing] |= halves[word[crossing] + 1] << 16 - bit[crossing]
+        stored |= (part & (1 << plane.width) - 1) * (1 << low)
         low += plane.width
     return stored
 
 
 def _widen_grid(format: GridFormat, blocks: np.ndarray) -> np.ndarray:
-    (vectors, signs), by_byte = _tables(format), np.ascontiguousarray(blocks.T)
-    words = vectors.take(_read(format.indices, by_byte).T).view("<u4")
-    words |= signs.take(_read(format.signs, by_byte).repeat(32 // format.signs.count, 0).T)
-    scales, d = (2 * _read(format.scales, by_byte) + 1).astype(np.uint8), _read(format.d, by_byte)
-    return np.hstack([words.view(np.uint8), scales.T, d.view(np.uint8).reshape(-1, 2)])
+    (vectors, signs), out = _tables(format), np.empty((len(blocks), format.wide.size // 2), "<u2")
+    for start in range(0, len(blocks), _CHUNK):
+        halves, wide = np.ascontiguousarray(blocks[start : start + _CHUNK].view("<u2").T), out[start : start + _CHUNK]
+        words = vectors.take(_read(format.indices, halves).T).view("<u4")
+        words |= signs.take(_read(format.signs, halves).repeat(32 // format.signs.count, 0).T)
+        scales = 2 * _read(format.scales, halves) + 1
+        wide[:, :64], wide[:, 64:-1] = words.view("<u2"), (scales[::2] | scales[1::2] << 8).T
+        wide[:, -1] = _read(format.d, halves)[0]
+    return out.view(np.uint8)
 
 
 def _widen_ternary(format: TernaryFormat, blocks: np.ndarray) -> np.ndarray:

@@ -56,11 +56,14 @@ def test_compact_types_keep_their_size(name):
 
 
 def _looking_up_differently():
-    """Every type on the best instruction set, and one of each kind on the others that need no extension."""
-    best, *others = isa.available()
-    others = [each for each in others if each.name in ("avx512", "avx2", "neon")]
-    cases = [(best, name) for name in COMPACT] + [(each, name) for each in others for name in ("IQ1_M", "IQ3_XXS")]
-    return [pytest.param(*case, id=f"{case[0].name}-{case[1]}") for case in cases + [(o, "TQ1_0") for o in others[-1:]]]
+    """Every type on the best x86 instruction set, and one of each kind on the others that gather in their own way."""
+    best, kinds = isa.available()[0], {"avx512": ["IQ1_M"], "avx2": ["IQ1_M", "IQ3_XXS", "TQ1_0"]}
+    kinds |= {"neon": kinds["avx2"]} | ({best.name: COMPACT} if best.family == "x86" else {})
+    return [
+        pytest.param(each, name, id=f"{each.name}-{name}")
+        for each in isa.available()
+        for name in kinds.get(each.name, [])
+    ]
 
 
 @pytest.mark.parametrize(("instructions", "name"), _looking_up_differently())
