@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue the last conversation, by default with its model")
     add("--image", action="append", default=[], metavar="FILE", help="show it with the first question; may be repeated")
     add("--system", type=text, metavar="TEXT", help="the system prompt")
+    summary = "on, off, an effort (low, medium or high), or the most tokens to reason for"
+    add("--reasoning", type=_reasoning, default={}, metavar="HOW", help=summary)
     options.add_generation_options(parser)
     options.add_template_options(parser)
     options.add_model_options(parser)
@@ -39,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if args.question is not None and args.prompt is not None:
         raise QcandleError("The question is given twice. Put all of it in one pair of quotes.")
     given = args.prompt if args.question is None else args.question
-    changes, piped = options.setting_changes(args), streams.piped_input()
+    changes, piped = options.setting_changes(args) | args.reasoning, streams.piped_input()
     question = "\n\n".join(filter(None, [given, (piped or "").strip("\n")]))
     interactive = given is None and piped is None
     if not interactive and not question.strip():
@@ -61,6 +63,16 @@ def run(args: argparse.Namespace) -> None:
             converse(session)
         else:
             log.info("%s", streams.timings(session.ask(question)))
+
+
+def _reasoning(text: str) -> dict[str, object]:
+    if text in ("on", "off"):
+        return {"reasoning": text == "on"}
+    if text in ("low", "medium", "high"):
+        return {"reasoning_effort": text}
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give on, off, low, medium, high or a number of tokens")
+    return {"reasoning_budget": int(text)}
 
 
 def _is_question(argument: str) -> bool:

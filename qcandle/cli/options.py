@@ -82,6 +82,8 @@ def add_generation_options(parser: argparse.ArgumentParser, schema: bool = True)
     add("--stop", type=text_argument, action="append", metavar="TEXT", help="end before this text; may be repeated")
     if schema:
         add("--json-schema", type=Path, metavar="FILE", help="write only JSON that this schema allows")
+        add("--regex", type=text_argument, metavar="PATTERN", help="write only text that this matches")
+        add("--grammar", type=Path, metavar="FILE", help="write only text that this GBNF or Lark grammar allows")
     add = parser.add_argument_group("speculative decoding", "The text stays exactly the same.").add_argument
     summary = "do not draft by prompt lookup or with the model's own head, as is the default on the CPU"
     add("--no-speculation", dest="speculation", action="store_false", help=summary)
@@ -120,6 +122,9 @@ def setting_changes(args: argparse.Namespace) -> dict[str, Any]:
     changes = {name: getattr(args, name) for name in ("max_tokens", *SAMPLING, "stop")}
     if getattr(args, "json_schema", None):
         changes["json_schema"] = _read_schema(args.json_schema)
+    changes["regex"] = getattr(args, "regex", None)
+    if getattr(args, "grammar", None):
+        changes["grammar"] = read_text(args.grammar)
     try:
         SamplingSettings().updated(changes)
     except SettingError as error:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qcandle.api import requests
 from qcandle.api.conversation import ChatRequest, Completion, Conversation, SamplingSettings
 from qcandle.base.errors import ContextError, QcandleError
 from qcandle.base.report import log
@@ -81,10 +82,10 @@ class Session:
         actions[name](argument.strip())
 
     def _settings(self) -> SamplingSettings:
-        return self._conversation.defaults.updated(self._changes)
+        return requests.settings_of(self._changes, self._conversation.defaults)
 
     def _request(self, messages: Messages, settings: SamplingSettings, truncate: bool = True) -> ChatRequest:
-        return ChatRequest(messages, settings, truncate=truncate)
+        return requests.chat_request(messages, self._changes | {"truncate": truncate}, settings)
 
     def check_template(self) -> None:
         self._conversation.render(self._request([{"role": "user", "content": "Hello"}], self._settings()))

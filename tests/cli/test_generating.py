@@ -68,6 +68,8 @@ def test_a_pipe_gets_plain_text_and_no_thinking(command, tmp_path):
     _, out, err = command("chat", path, stdin=b"Well?")
     assert out == "**Yes**\n"
     assert "Hm.\n" in err
+    _, out, err = command("chat", path, "--reasoning", "off", "--regex", "[*a-zA-Z]{7}", stdin=b"Well?")
+    assert (len(out), "Hm." in err) == (8, False)
 
 
 def test_a_template_and_its_arguments(command, path, model, tmp_path):

@@ -229,6 +229,12 @@ def test_system_messages_may_come_anywhere(published):
     assert prompt.startswith("<|im_start|>system\nA\n\nB<|im_end|>\n<|im_start|>user\nHello\n\nC<|im_end|>")
 
 
+def test_turns_are_joined_for_a_template_that_insists_that_they_alternate(published):
+    prompt = published(MISTRAL).model.render([*HELLO, *history("é"), *HELLO], tools=F)
+    assert "[INST]Hello\n\né[/INST]" in prompt
+    assert prompt.endswith("[TOOL_RESULTS]toolu_0 é\n\nHello[/TOOL_RESULTS]")
+
+
 def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_strict(puppet, caplog):
     actor, tools = puppet(), [tool(x={"type": "string", "pattern": "(?=é)"})]
     assert answer(actor, TAGGED, tools=tools) == ("", [{"x": "é"}])

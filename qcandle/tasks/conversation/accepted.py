@@ -20,6 +20,8 @@ class Accepted:
 
     system: bool = True  # as the first message
     later_system: bool = True
+    repeated_roles: bool = True  # two messages of the user in a row
+    user_after_result: bool = True
     tools: bool = True  # it lists them in the prompt
     calls: Literal["objects", "text"] | None = "objects"  # how it takes their arguments, if it renders calls at all
     content_beside_calls: bool = True  # else it shows calls only if the content is null
@@ -80,26 +82,34 @@ class Accepted:
         result: Messages = []
         moved = False  # the last message was one of those
         for message in messages:
-            role, content = message["role"], message["content"]
-            if (
-                role in _SYSTEM
-                and self.system
-                and not self.later_system
-                and len(result) == 1
-                and result[0]["role"] in _SYSTEM
-            ):
-                result[0] = result[0] | {"content": joined("\n\n", result[0]["content"], content)}
-                continue
-            if role == "tool" and not self.results:
-                content, move = joined("\n", "<tool_response>", content, "</tool_response>"), True
+            if move := self._has_no_role(message["role"], result):
+                tagged = joined("\n", "<tool_response>", message["content"], "</tool_response>")
+                message = {"role": "user", "content": tagged if message["role"] == "tool" else message["content"]}
+            if result and self._joins(result[-1], message, move or moved):
+                content = joined("\n\n", result[-1]["content"], message["content"])
+                result[-1] = message | result[-1] | {"content": content}
             else:
-                move = role in _SYSTEM and not (self.later_system if result else self.system)
-            if result and result[-1]["role"] == "user" and (move or (moved and role == "user")):
-                result[-1] = result[-1] | {"content": joined("\n\n", result[-1]["content"], content)}
-            else:
-                result.append({"role": "user", "content": content} if move else message)
+                result.append(message)
             moved = move
         return result
+
+    def _has_no_role(self, role: str, before: Messages) -> bool:
+        if role not in _SYSTEM:
+            return role == "tool" and not self.results
+        leading = len(before) <= 1 and all(message["role"] in _SYSTEM for message in before)
+        return not (self.system if leading else self.later_system)
+
+    def _joins(self, last: dict[str, Any], message: dict[str, Any], moved: bool) -> bool:
+        match last["role"], message["role"]:
+            case "system" | "developer", "system" | "developer":
+                return not self.later_system
+            case "user", "user":
+                return moved or not self.repeated_roles
+            case "assistant", "assistant":
+                return not self.repeated_roles and "tool_calls" not in last
+            case "tool", "user":
+                return not self.user_after_result
+        return False
 
 
 def _short(id: Any) -> str:

@@ -87,6 +87,7 @@ class Prober:
     def _find_roles(self) -> None:
         first, later = [_SYSTEM, _USER], [_USER, assistant(ANSWER), _SYSTEM, _USER]
         self._learn(system=RULE in self._render(first, True), later_system=RULE in self._render(later, True))
+        self._learn(repeated_roles=bool(self._render([_USER, _USER], True)))
 
     def _find_calls(self) -> None:
         arguments = {KEYS[0]: STRINGS[0]}
@@ -102,6 +103,7 @@ class Prober:
             self._learn(several_calls=STRINGS[1] in self._render(two), long_ids=bool(self._render([_USER, long])))
         shows_results = RESULT in self._render([_USER, one[1] if kinds else assistant(ANSWER), result], True)
         self._learn(calls=kinds[0] if kinds else None, results=shows_results and "tool" in self.source)
+        self._learn(user_after_result=not kinds or bool(self._render([*one, result, _USER], True)))
 
     def _find_reasoning(self) -> None:
         """Gemma 4's template shows reasoning only before a call."""

@@ -53,10 +53,10 @@ class Prompter:
             except (ContextError, SettingError):
                 raise
             except QcandleError as error:
-                errors.append(str(error))
+                errors.append(error)
             else:
                 return replace(self._last, tokens=tokens)
-        raise QcandleError(errors[0])
+        raise errors[0]
 
     def _effort(self) -> str | None:
         """In a word that the template has, if it has one."""

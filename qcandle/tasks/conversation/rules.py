@@ -11,7 +11,7 @@ SPACE = "SPACE?"
 _SLOTS = {
     patterns.ID: "/[A-Za-z0-9_-]{1,40}/",
     patterns.INDEX: "/[0-9]{1,3}/",
-    patterns.TYPE: '("string" | "number" | "integer" | "boolean" | "object" | "array" | "null")',
+    patterns.TYPE: '("number" | "integer" | "boolean" | "object" | "array" | "null")',
     patterns.OPTIONAL: "(",
     patterns.END_OPTIONAL: ")?",
 }

@@ -38,11 +38,8 @@ def filled(tool: Tool) -> Tool:
     if isinstance(properties := parameters["properties"], Mapping):
         defaults = {"type": "any", "description": ""}
         parameters["properties"] = {k: defaults | v if isinstance(v, dict) else defaults for k, v in properties.items()}
-    return tool | {"function": tool["function"] | {"parameters": parameters} | _missing_description(tool["function"])}
-
-
-def _missing_description(function: Mapping[str, Any]) -> dict[str, str]:
-    return {} if function.get("description") else {"description": ""}
+    function = tool["function"]
+    return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
 
 
 def _tool(tool: Any, name: str) -> Tool:
@@ -52,9 +49,11 @@ def _tool(tool: Any, name: str) -> Tool:
     if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
         raise SettingError(name, 'must be {"type": "function", "function": {"name": ...}}, or a Python function.')
     if not isinstance(function.get("name"), str) or not re.fullmatch(
-        r'[^"\\\x00-\x1f\ud800-\udfff]+', function["name"]
+        r'[^"\\\x00-\x1f\ud800-\udfff]{1,512}', function["name"]
     ):
-        raise SettingError(name, "needs a name, with no quotation marks or control characters in it.")
+        raise SettingError(
+            name, "needs a name of at most 512 characters, with no quotation marks or control characters."
+        )
     if not isinstance(function.get("parameters") or {}, Mapping):
         raise SettingError(name, "must have a JSON schema as its parameters.")
     inner = {key: value for key, value in function.items() if value is not None and key != "type"}

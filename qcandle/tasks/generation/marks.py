@@ -5,11 +5,15 @@ a model that spells a control token in ordinary tokens cannot be taken to have w
 """
 
 import re
+import weakref
 
+from qcandle.text.decoder import every_token_bytes
 from qcandle.text.tokenizer import Tokenizer
 
 FIRST, LAST = 0xD800, 0xDFEF  # the last surrogates are left for the slots of patterns
 MARK = f"[{chr(FIRST)}-{chr(LAST)}]"
+
+_single_bytes: "weakref.WeakKeyDictionary[Tokenizer, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class Marks:
@@ -42,10 +46,13 @@ class Marks:
 
 
 def spell(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Ordinary tokens for exactly this text, with no space added before it."""
+    """Ordinary tokens for exactly this text, if the vocabulary allows, with no space added before it."""
     lead, ids = (tokenizer.encode("\x02" + each, False, False) for each in ("", text))
-    if b"".join(map(tokenizer.token_bytes, ids[len(lead) :])) == text.encode():
+    data = text.encode(errors="replace")
+    if b"".join(map(tokenizer.token_bytes, ids[len(lead) :])) == data:
         return ids[len(lead) :]
-    pieces = enumerate(map(tokenizer.token_bytes, range(len(tokenizer))))  # the tokenizer normalizes this text
-    singles = {piece[0]: token for token, piece in pieces if len(piece) == 1}
-    return [singles[byte] for byte in text.encode()]
+    if tokenizer not in _single_bytes:  # the tokenizer normalizes this text
+        pieces = enumerate(every_token_bytes(tokenizer._vocabulary))
+        _single_bytes[tokenizer] = {piece[0]: token for token, piece in pieces if len(piece) == 1}
+    singles = _single_bytes[tokenizer]
+    return [singles[byte] for byte in data] if singles.keys() >= set(data) else tokenizer.encode(text, False, False)

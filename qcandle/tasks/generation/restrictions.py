@@ -20,7 +20,7 @@ class Restrictions:
         self._min_tokens, self._allowed = settings.min_tokens, np.array(settings.allowed_token_ids, np.intp)
         self._banned: dict[tuple[int, ...], list[int]] = {}  # a bad word's last token, by those before it
         for word in settings.bad_words:
-            for *before, last in (spell(tokenizer, space + word.lstrip()) for space in ("", " ")):
+            for *before, last in filter(None, (spell(tokenizer, space + word.lstrip()) for space in ("", " "))):
                 self._banned.setdefault(tuple(before), []).append(last)
         self._lengths = {len(before) for before in self._banned}
 
