@@ -28,6 +28,12 @@ class LazyImages:
         self._placement, self._lock = placement, threading.Lock()
         system.renew_lock_after_fork(self, threading.Lock)
 
+    @property
+    def available(self) -> bool:
+        from qcandle.api.mmproj import has_tower
+
+        return bool(self._model and has_tower(self._model, self._mmproj))
+
     def encoder(self, reader: Engine, tokenizer: Tokenizer) -> "ImageEncoder":
         """The first call may download or convert the tower."""
         with self._lock:

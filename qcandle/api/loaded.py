@@ -54,7 +54,8 @@ class LoadedModel:
         self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
         self._family = models.identify(file)
-        self.transcribes, self.reranks = models.task(file) == "transcribe", SCORES in file.tensors
+        self.task = "chat" if template[0] and models.task(file) == "complete" else models.task(file)
+        self.transcribes, self.reranks = self.task == "transcribe", SCORES in file.tensors
         self.generates, self._head = main == "decoder" and not self.transcribes, models.head(file)
 
     def engine_for(self, program: str) -> Engine:
@@ -66,6 +67,10 @@ class LoadedModel:
             engine.encoder = self.engine_for("encoder") if engine.encoded_width else None
             self._engines.setdefault(program, engine)
         return self._engines[program]
+
+    @property
+    def reads_images(self) -> bool:
+        return self._images.available
 
     @forking.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -1,13 +1,16 @@
 """Finds the vision tower of a model. A chat with no image never comes here."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from qcandle import models
 from qcandle.api import resolve
 from qcandle.base.errors import QcandleError
-from qcandle.base.report import log
+from qcandle.base.report import log, quiet
 from qcandle.converter import mixes
 from qcandle.loaders import ollama_store
 from qcandle.loaders.gguf import read_gguf
@@ -97,6 +100,22 @@ def _beside(model: ModelFile, mismatch: Mismatch, threads: int | None) -> ModelF
 
 def _may_have_tower(model: ModelFile) -> bool:
     return any(model.metadata.get("general.architecture") in tower.readers for tower in vision.TOWERS.values())
+
+
+def has_tower(model: ModelFile, given: object = None) -> bool:
+    """Whether one is on this machine, judging by headers. It converts and downloads nothing."""
+    from qcandle.converter import mmproj
+
+    def mismatch(tower: Tower) -> str | None:
+        fits = architecture in tower.readers and tower.text_width == models.identify(model).width
+        return None if fits else "it is another model's"
+
+    architecture = model.metadata.get("general.architecture")
+    with contextlib.suppress(QcandleError), quiet():
+        if _may_have_tower(model) and model.path and model.path.is_dir() and given is None:
+            return bool(mmproj.tower_family(model.path))
+        return _may_have_tower(model) and bool(given or _beside(replace(model, repository=None), mismatch, None))
+    return False
 
 
 def fetch_tower(model: ModelFile, threads: int | None) -> None:

@@ -12,7 +12,7 @@ from qcandle.loaders.safetensors import read_safetensors
 from qcandle.models.architecture import tensor_rows
 from qcandle.models.config_reader import ConfigReader
 from qcandle.models.vision import TOWERS
-from qcandle.models.vision.tower import PREFIX
+from qcandle.models.vision.tower import PREFIX, Tower
 from qcandle.models.weights import refuse_unused
 
 _COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -28,13 +28,18 @@ def _processor(folder: Path) -> ConfigReader:
     return inner if inner.values else _config(folder / "preprocessor_config.json")
 
 
+def tower_family(folder: Path) -> type[Tower] | None:
+    config = _config(folder / "config.json")
+    family = next((tower for tower in TOWERS.values() if config.text("model_type", "") in tower.model_types), None)
+    return family if "vision_config" in config else None
+
+
 def from_checkpoint(folder: Path) -> ModelFile | None:
     """Validated, or None if the checkpoint has no tower. An audio tower is left out."""
+    if not (family := tower_family(folder)):
+        return None
     config = _config(folder / "config.json")
     kind = config.text("model_type", "")
-    family = next((tower for tower in TOWERS.values() if kind in tower.model_types), None)
-    if not family or "vision_config" not in config:
-        return None
     matches = (
         (re.fullmatch(rf"(?:model\.)?{family.sources}", name), t) for name, t in read_safetensors(folder).items()
     )

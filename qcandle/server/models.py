@@ -21,6 +21,9 @@ class ModelCard:
     name: str
     created: int  # Unix time
     context: int
+    task: str  # one of `models.TASKS`
+    reads_images: bool
+    loaded: bool
 
 
 class ServedModel:
@@ -70,7 +73,8 @@ class OneModel:
     """It answers to any name."""
 
     def __init__(self, model: ServedModel) -> None:
-        self._model, self._card = model, ModelCard(model.name, int(time.time()), model.context)
+        self._model, loaded = model, model.loaded
+        self._card = ModelCard(model.name, int(time.time()), model.context, loaded.task, loaded.reads_images, True)
 
     def cards(self) -> list[ModelCard]:
         return [self._card]

@@ -54,6 +54,8 @@ def chat(client, messages=HELLO, **fields):
 def test_models_and_health(client, server):
     assert [model.id for model in client.models.list()] == ["random"]
     assert client.models.retrieve("random") == client.models.retrieve("any/name") == client.models.list().data[0]
+    card = client.models.retrieve("random")
+    assert (card.task, card.loaded, card.input_modalities) == ("chat", True, ["text"])
     assert server.fetch("/health")[:2] == (200, '{"status":"ok"}')
 
 
