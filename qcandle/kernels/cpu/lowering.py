@@ -83,11 +83,7 @@ def _encode(
 ) -> Encoded:  # fmt: skip
     """Encodes `copies` inputs per token, once for each encoding that the tensors want."""
     width, capacity = tensors[0].columns, plan.max_tokens * copies + product.TOKEN_PADDING + 1
-    step = (
-        plan.row_step
-        if order is None
-        else lambda label, kernel, count, waits, **a: plan.step(label, kernel, count, 1, waits, **a)
-    )
+    step = plan.row_step if order is None else plan.step
     if order is None:
         order = plan.memory("in order", 8 * capacity).view(np.int64)
         order[:] = np.arange(capacity)
@@ -96,7 +92,7 @@ def _encode(
         slab_bytes = capacity * encoding.record
         out = plan.memory(encoding, -(-width // SLAB) * slab_bytes)
         step(
-            "norm and quantize", rows.encode(plan.isa, encoding, width, norm and norm.center), count, not encoded,
+            "norm and quantize", rows.encode(plan.isa, encoding, width, norm and norm.center), count, 1, not encoded,
             x=x, rows=order, out=out, slab_bytes=slab_bytes, **_norm_arguments(plan, norm),
         )  # fmt: skip
         encoded[encoding] = out, slab_bytes

@@ -125,9 +125,11 @@ class Plan:
         self._held.append(arguments)
         self.steps.append(Step(label, kernel, self.integers(kernel.table(**arguments)), count, factor, waits))
 
-    def row_step(self, label: str, kernel: Compiled, count: int, waits: bool = True, /, **arguments: Any) -> None:
+    def row_step(
+        self, label: str, kernel: Compiled, count: int, factor: int = 1, waits: bool = True, /, **arguments: Any
+    ) -> None:
         """Task `i` reads and writes only row `i`, so one thread takes a row through a run of such steps."""
         last = self.steps[-1] if self.steps and self._row_step == len(self.steps) - 1 else None
         self._row_step = len(self.steps)
-        self.step(label, kernel, count, 1, waits, **arguments)
-        self.steps[-1].follows = last is not None and last.count == count and (waits or last.follows)
+        self.step(label, kernel, count, factor, waits, **arguments)
+        self.steps[-1].follows = bool(last and (last.count, last.factor) == (count, factor) and (waits or last.follows))

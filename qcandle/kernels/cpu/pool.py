@@ -61,12 +61,10 @@ class _Prefetcher:
 
     def fetch_constants(self, start: Value) -> None:
         """They lie in the order of the steps, and the weights have pushed them out of every cache."""
-        known = self._constants.value
-        with self._k.loop(
-            ((known > start) & (known <= start + _CONSTANTS)).where(known, start), start + _CONSTANTS, 64
-        ) as line:
+        known, stop = self._constants.value, start + _CONSTANTS
+        with self._k.loop(((known > start) & (known <= stop)).where(known, start), stop, 64) as line:
             self._k.prefetch(line, 2)
-        self._constants.value = start + _CONSTANTS
+        self._constants.value = stop
 
 
 @Kernel
