@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
+from qcandle.server import page
 from qcandle.server.exchange import Exchange, error_response
 from qcandle.server.metrics import MEDIA_TYPE
 from qcandle.server.protocols import listing
@@ -40,6 +41,7 @@ class App:
                 *(Route(path, Exchange(service, kind), methods=[kind.method]) for path, kind in ROUTES.items()),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._models),
+                *page.routes(),
                 Route("/health", self._health),
                 Route("/metrics", self._report),
             ],
@@ -60,7 +62,7 @@ class App:
 
         # CORS alone would let any page start work here, and only hide the answer from it.
         app, origin = self._shared, Headers(scope=scope).get("origin")
-        if origin is not None and not {origin, "*"} & set(self._access.origins):
+        if origin is not None and not {origin, "*"} & {*self._access.origins, *page.own_origins(scope)}:
             app = error_response(HTTPException(403, f"The origin {origin} is not allowed. See --allow-origin."), scope)
         try:
             await app(scope, receive, observed)
@@ -68,11 +70,12 @@ class App:
             usage = scope.get("usage") or Usage()
             request = f"{scope['method']:.20} {quote(scope['path'], errors='replace'):.100}"
             outcome = f"{scope.get('ending', status)} in {time.perf_counter() - start:.2f} s"
-            log.info("%s %s%s", request, outcome, f": {usage}" if usage.model else "")
+            if status != 200 or not scope["path"].startswith("/page/"):
+                log.info("%s %s%s", request, outcome, f": {usage}" if usage.model else "")
 
     async def _authenticate(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = self._routes
-        if self._access.api_key and scope["path"] != "/health":
+        if self._access.api_key and scope["path"] not in ("/health", *page.FILES):
             headers = Headers(scope=scope)
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             keys = [bearer.lstrip(" ") if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
@@ -101,7 +104,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):  # the router's
         routes = ", ".join(f"{kind.method} {route}" for route, kind in ROUTES.items())
-        routes = f"The routes are {routes}, GET /v1/models, GET /health and GET /metrics."
+        routes = f"The routes are {routes}, GET / (a chat page), GET /v1/models, GET /health and GET /metrics."
         stored = path.startswith(("/v1/responses/", "/v1/conversations"))
         error.detail = f"There is no {request.method} {path}. {STATELESS if stored else routes}"
     return error_response(error, request.scope)

@@ -29,7 +29,9 @@ def listen(host: str, port: int) -> socket.socket:
 def announce(host: str, port: int, name: str, access: Access) -> None:
     if not ipaddress.ip_address(host).is_loopback and not access.api_key:
         log.warning("Anyone who can reach %s can use this server. Protect it with --api-key.", host)
+    shown = "localhost" if ipaddress.ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
     log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+    log.info("Chat in a browser at http://%s:%d/", shown, port)
 
 
 def serve(listener: socket.socket, service: Service, access: Access) -> None:
