@@ -24,7 +24,7 @@ from tests.support.agent import CITY, agent_model
 from tests.support.scripted import random_model
 from tests.support.serving import serving
 
-GROWTH = 0.05  # of resident memory, from the fifth of the run to its end, that counts as flat
+GROWTH = 0.05  # of resident memory, from the first half's peak to the second's, that counts as flat
 WORDS = ("rivers", "chess", "bread", "<|im_end|>", "volcanoes", "é", "bees", "\n", "tea", "🙂", "owls")
 JUNK = (None, True, -1, 0, 2**70, 0.5, "", "x", [], [[]], [None], [{}], {}, {"type": "x"})
 FUNCTION = {"name": "weather", "parameters": CITY}
@@ -128,7 +128,8 @@ def soak(servers, requests):
             memory.append([psutil.Process(server.process.pid).memory_info().rss / 1e6 for server in servers])
             print(f"{start + tenth} requests:", " and ".join(f"{size:.1f}" for size in memory[-1]), "MB", flush=True)
     print("Requests:", ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
-    for server, early, last in zip(servers, memory[1], memory[-1], strict=True):
+    for server, sizes in zip(servers, zip(*memory, strict=True), strict=True):
+        early, last = max(sizes[:5]), max(sizes[5:])
         statuses = {name[-5:-2]: int(count) for name, count in server.metrics().items() if name.startswith("responses")}
         print("Statuses:", statuses)
         if server.stop() or max(statuses) >= "500" or "Traceback" in "".join(server.log):
