@@ -18,6 +18,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from importlib.resources import files
 from pathlib import Path
@@ -49,7 +50,8 @@ def trace(args, tokenizer):
 
     agent = [{"role": "system", "content": text(args.system)}, {"role": "user", "content": text(30)}]
     chat = [{"role": "system", "content": text(200)}]
-    settings = {"max_tokens": args.tokens, "ignore_eos": True, "temperature": 0}
+    endless = dict.fromkeys(tokenizer.end_ids, -100)  # llama-server refuses ignore_eos beside tools
+    settings = {"max_tokens": args.tokens, "logit_bias": endless, "temperature": 0}
     for turn in range(args.turns + 1):
         yield {"messages": agent.copy(), "tools": TOOLS} | settings
         function = {"name": TOOLS[turn % 3]["function"]["name"], "arguments": json.dumps({"path": f"src/{turn}.py"})}
@@ -65,8 +67,11 @@ def trace(args, tokenizer):
 def fetch(port, path, body=None):
     content = body and json.dumps(body).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", content, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.load(response)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        raise OSError(f"{path} answered {error.code}: {error.read().decode()}") from None
 
 
 def replay(name, port, bodies):

@@ -25,6 +25,7 @@ from tests.support.scripted import random_model
 from tests.support.serving import serving
 
 GROWTH = 0.05  # of resident memory, from the first half's peak to the second's, that counts as flat
+IDLE = 5  # seconds after which the server closes a connection
 WORDS = ("rivers", "chess", "bread", "<|im_end|>", "volcanoes", "é", "bees", "\n", "tea", "🙂", "owls")
 JUNK = (None, True, -1, 0, 2**70, 0.5, "", "x", [], [[]], [None], [{}], {}, {"type": "x"})
 FUNCTION = {"name": "weather", "parameters": CITY}
@@ -108,12 +109,17 @@ class Client(threading.local):
         return kind
 
     def _fetch(self, server, path, content):
-        connection, used = self._connections.get(server, (None, 0))
-        if time.monotonic() - used > 2:  # the server closes idle ones
-            connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
-        connection.request("GET" if content is None else "POST", path, content)
-        answer = (response := connection.getresponse()).read()
-        self._connections[server] = connection, time.monotonic()
+        connection, used = self._connections.pop(server, (None, 0))
+        connection = connection or http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+        start = time.monotonic()
+        try:
+            connection.request("GET" if content is None else "POST", path, content)
+            answer = (response := connection.getresponse()).read()
+        except ConnectionError as error:
+            if used and time.monotonic() - used > IDLE:
+                return self._fetch(server, path, content)
+            raise SystemExit(f"A request to {path} lost its connection: {error}\n{''.join(server.log[-40:])}") from None
+        self._connections[server] = connection, start
         return response.status, answer
 
 
