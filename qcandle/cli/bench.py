@@ -58,6 +58,8 @@ def _rows(args: argparse.Namespace, machine: dict[str, str]) -> Iterator[dict[st
     workloads, counts = _workloads(args), [checked_threads(count) for count in args.threads or [None]]
     for name, threads in itertools.product(args.models, counts):
         with load_model(argparse.Namespace(**vars(args) | {"threads": threads}), name) as model:
+            if model.transcribes:
+                raise QcandleError(f"{name} is a speech model, and reads no tokens. Time `qcandle transcribe` instead.")
             engine = model.engine_for("decoder") if model.reranks else model.engine
             for workload in workloads:
                 benchmark = Benchmark(engine, workload)

@@ -61,7 +61,9 @@ def test_mistakes_are_named_and_lose_nothing(transcribe, tmp_path, arguments, me
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("arguments", ["chat hello", "run -p hello", "embed -p hello", "perplexity -f notes.txt"])
+@pytest.mark.parametrize(
+    "arguments", ["chat hello", "run -p hello", "embed -p hello", "bench", "perplexity -f notes.txt"]
+)
 def test_other_commands_name_this_one(transcribe, gguf, capsys, monkeypatch, arguments):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
     command, *rest = arguments.split()
