@@ -32,9 +32,8 @@ def _listed(files: list[str]) -> list[str]:
         quant = canonical(split_quant(file)[1])
         return _PREFERRED.index(quant) if quant in _PREFERRED else len(_PREFERRED)
 
-    return sorted(
-        sorted(file for file in files if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file, re.I)), key=rank
-    )
+    towers = sorted(file for file in files if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file, re.I))
+    return sorted(towers, key=rank)
 
 
 def _model_of(file: str) -> str:
@@ -62,7 +61,8 @@ def _in_folder(folder: Path, model: Path, mismatch: Mismatch) -> ModelFile | Non
         raise problems[0]
     if not fitting:
         return None
-    log.info("Reading images with %s.", chosen := _named_for(model.name, list(fitting))[0])
+    chosen = _named_for(model.name, list(fitting))[0]
+    log.info("Reading images with %s.", chosen)
     return fitting[chosen]
 
 

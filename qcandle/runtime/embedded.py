@@ -13,7 +13,7 @@ import numpy as np
 from qcandle.program.node import check_equal
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Embeddings:
     """Those of an image, or of one of its tiles: a token for each cell of a grid, row by row."""
 
@@ -68,7 +68,7 @@ def detached(tokens: list[int]) -> list[int]:
     return [EmbeddedToken(t, t.key, t.index) if type(t) is EmbeddedToken else t for t in tokens]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Run:
     """Consecutive tokens of one `Embeddings`, which start at `place` in some list of tokens."""
 

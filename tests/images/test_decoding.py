@@ -91,6 +91,7 @@ def claiming(width, height):
         (lambda: claiming(9000, 9000), "64,000,000 pixels"),
         (lambda: claiming(12000, 12000), "64,000,000 pixels"),
         (lambda: claiming(10**6, 10**6), "64,000,000 pixels"),
+        (lambda: claiming(10**7, 1), "along a side"),
         (lambda: Image.new("RGB", (0, 5)), "0 x 5"),
         (lambda: np.zeros((4, 4, 3)), "ndarray"),
     ],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PIXELS = 64_000_000
+LONGEST_SIDE = 65_535  # JPEG's limit. Scaling takes 48 bytes for each pixel of a side
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow knows more, some of which run other programs
 
 
@@ -37,8 +38,11 @@ class Picture:
         self._source = source
         width, height = self._opened().size
         self.pixels = width * height
-        if not 0 < self.pixels <= MOST_PIXELS:
-            raise QcandleError(f"{name} is {width} x {height}, but an image may have 1 to {MOST_PIXELS:,} pixels.")
+        if not 0 < self.pixels <= MOST_PIXELS or max(width, height) > LONGEST_SIDE:
+            raise QcandleError(
+                f"{name} is {width} x {height}, but an image may have 1 to {MOST_PIXELS:,} pixels, "
+                f"and {LONGEST_SIDE:,} along a side. Scale it down."
+            )
         if not isinstance(source, bytes):
             image = self._source = self._upright_rgb(source)
             source = b"%d %d " % image.size + image.tobytes()
