@@ -168,6 +168,15 @@ def test_a_template_that_knows_no_images(load):
     assert Model(load("qwen3.5", chat_template="gemma")).chat([{"role": "user", "content": [large]}], **GREEDY).tokens
 
 
+def test_a_tool_may_return_an_image(load):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
+    messages = [user("Look."), call, user("Here:", picture(9, 9)) | {"role": "tool", "tool_call_id": "1"}]
+    for template in (None, "gemma"):
+        loaded = load("gemma3", "numpy", chat_template=template)
+        prompt = loaded.conversation.prompt(ChatRequest(messages, loaded.conversation.defaults))
+        assert [len(run.part) for run in embedded.runs(prompt, loaded.engine)] == [36]
+
+
 def test_low_detail_takes_one_tile(load):
     message = user(picture(90, 60))
     message["content"][0]["detail"] = "low"

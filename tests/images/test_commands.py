@@ -52,6 +52,16 @@ def test_server(checkpoint, photo, expected):
             status, reply = ask(by_url(url))
             assert status == 200 and reply["choices"][0]["message"]["content"] == expected.content
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+        shown = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "What?"}]
+        source = {"type": "base64", "media_type": "image/jpeg", "data": url.partition(",")[2]}
+        blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+        for route, body in {
+            "/v1/responses": {"input": [{"role": "user", "content": shown}], "max_output_tokens": 16},
+            "/v1/messages": {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1},
+        }.items():
+            status, text, _ = server.fetch(route, body | {"model": "m"})
+            usage = json.loads(text)["usage"]
+            assert usage["input_tokens"] + usage.get("cache_read_input_tokens", 0) == expected.prompt_tokens
         elsewhere = [str(photo), photo.as_uri(), f"http://127.0.0.1:{server.port}/health"]
         paths = [{"type": "image", key: str(photo)} for key in ("image", "path")]
         for part in [*map(by_url, elsewhere), *paths]:

@@ -7,9 +7,9 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Json:
+def image_part(url: str, detail: str | None = None) -> Json:
     """The conversation layer decodes a `data:` URL, and refuses any other."""
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail} if detail else {"url": url}}
 
 
 class Transcript:

@@ -54,9 +54,10 @@ class RefusalContent(Part):
 class ImageContent(Part):
     type: Literal["input_image"]
     image_url: str
+    detail: str | None = None
 
     def part(self) -> Json:
-        return image_part(self.image_url)
+        return image_part(self.image_url, self.detail)
 
 
 Content = str | List[Annotated[TextContent | RefusalContent | ImageContent, Field(discriminator="type")]]
