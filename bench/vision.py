@@ -9,6 +9,7 @@ transformers' instead, for each of several images.
 
 import argparse
 import io
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -70,6 +71,7 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
             start = time.perf_counter()
             results[name] = engine(data + bytes(index))  # with more padding it is a new image to our caches
             seconds[name].append(time.perf_counter() - start)
+            print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr)
     assert len({length for length, _ in results.values()}) == 1, results
     print("| Engine | Prompt tokens | First token | Seconds | qcandle's speed over it |\n|---|---|---|---|---|")
     for name, (length, token) in results.items():
