@@ -15,7 +15,7 @@ from qcandle.kernels.layout import RUN, Arrangement, Term, layout_of, side_by_si
 from qcandle.quant import grids
 from qcandle.quant.formats import CompactFormat, Field, GridFormat, HeldFormat, TernaryFormat
 
-_PARITY_BITS = 0xAA00AA00
+_PARITY_BITS = 0xAA00AA00  # the eighth signs, in the second of two sign words
 
 
 class GridLayout(Arrangement):
@@ -40,7 +40,7 @@ class GridLayout(Arrangement):
             bits = 32 * pair + column % 16 // 4 * 8 + column % 64 // 16 * 2 + column % 2
             self._place(signs, bits[:, : signs.width])
             first_rest += 8
-        if signs.width == 7:  # each of four words gives every fourth bit of the rest's, so a shift and a mask move it
+        if signs.width == 7:  # the free bits of four words interleave, by a shift and a mask each
             self.rest_bits += [
                 32 * (self.first_signs + bit % 2 * 2 + (bit & 8) // 2 + 1) + (bit | 9) for bit in range(32)
             ]
@@ -112,7 +112,7 @@ class GridPanel(Panel):
         pair, width, second = self._pair(2 * run + quad // 4, quad % 4 // 2), self._width, quad % 2
         window = 6 if self.k.isa.byte_permutes else 4  # bits that a lookup takes
         shift = max(2 * width + 2 - window, 0) * second
-        byte = np.arange(1 << window) << shift
+        byte = np.arange(1 << window) << shift  # every value that the window can show
         code = byte >> (width + 2) * second & (1 << width) - 1 | (byte >> width + second & 1) << 3
         table = tuple((np.array(self._grid.wide.levels)[code] + zero).tolist())
         return self.k.lookup(table, pair >> shift if window == 6 else pair >> shift & 0x0F0F0F0F)
@@ -136,6 +136,7 @@ class GridPanel(Panel):
     def _look_up(self, step: int) -> list[Value]:
         """Eight indices' vectors, as words with four columns in a byte; or two, where codes have three bits."""
         k, layout, codes = self.k, self._layout, grids.grid(self._grid)
+        # Where an entry has its codes: columns that `_merge` pairs lie either side of the room for their signs.
         places = np.array([0, 4, 2, 6, 8, 12, 10, 14] if self._width == 2 else [0, 5, 8, 13])
         entries = (codes << places).sum(1)
         words = [
@@ -180,6 +181,7 @@ def _interleave(a: Value, b: Value) -> list[Value]:
 
 
 def _index(low: Value, high: Value | None, byte: int) -> Value:
+    """One of the four whose low and high bytes these are."""
     if high is None:
         return low >> 8 * byte & 255
     pairs = low >> 8 & 0x00FF00FF | high & 0xFF00FF00 if byte % 2 else low & 0x00FF00FF | high << 8 & 0xFF00FF00

@@ -23,7 +23,7 @@ from qcandle.kernels.cpu.operands import Operands
 from qcandle.kernels.cpu.panels import Panel
 from qcandle.kernels.cpu.tile import SPILL, Sums, Tile, crowded
 from qcandle.kernels.layout import SLAB, STRIP
-from qcandle.quant.formats import CompactFormat, FloatFormat, HeldFormat
+from qcandle.quant.formats import BlockFormat, CompactFormat, FloatFormat, HeldFormat
 
 Regime = Literal["one", "few", "many"]
 REGIMES: tuple[Regime, ...] = ("one", "few", "many")
@@ -38,12 +38,20 @@ def most_few(isa: Isa, format: HeldFormat) -> int:
     return 4 if isinstance(format, CompactFormat) else isa.few
 
 
+def _slow_to_unpack(format: HeldFormat) -> bool:
+    """Whether it takes more than a shift and a mask. A wider tile then pays for the time to compile it."""
+    return isinstance(format, BlockFormat) and (bool(format.table) or format.codes.width not in (2, 4, 8))
+
+
 def tile_shapes(isa: Isa, regime: Regime, format: HeldFormat) -> list[tuple[int, int]]:
     """(panels, tokens) that are summed in registers at once. Each later shape is for the tokens that are left."""
     if regime == "one":
         return [(1 if isinstance(format, CompactFormat) else min(STRIP // isa.lanes, 4), 1)]
+    if regime == "few" and isinstance(format, CompactFormat):
+        return [(1, 4), (1, 2)]
     if regime == "few":
-        return [(1, 4), (1, 2)] if isinstance(format, CompactFormat) else [(2, 4), (2, 2)]
+        wide = isa.lanes == 16 and isa.dot == "vnni" and _slow_to_unpack(format)
+        return [(1, 8)] * wide + [(2, 4), (2, 2)]
     if isinstance(format, FloatFormat):
         return [(2, 8) if isa.lanes == 16 else (4, 4) if isa.registers > 16 else (2, 6)]
     if isa.many == "amx":

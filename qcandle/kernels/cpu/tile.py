@@ -2,11 +2,11 @@
 
     sums[panel, token] += d * input scale * sum over groups of (group scale * dot(codes, int8 inputs)) + minimums
 
-A vector holds four codes of each row of a panel, and the same four inputs are broadcast to all its lanes. The tile's
-sums stay in registers.
+A vector holds four codes of each row of a panel, and the same four inputs are broadcast to all its lanes. dots.py has
+the ways to multiply them.
 
-Each (row, token) sees the same operations in the same order in any tile, so a result does not depend on how many
-tokens were computed with it.
+Integer sums are exact, and each (row, token) sees the same float operations in the same order in any tile. So a result
+does not depend on how many tokens were computed with it.
 """
 
 from collections.abc import Callable
