@@ -1,7 +1,9 @@
+import enum
 import json
 from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 import qcandle
@@ -258,6 +260,20 @@ def test_a_python_function_is_a_tool(puppet):
     expected = tool(["x"], x={"type": "string", "description": "The city, by name."}, unit=unit)
     assert shown == expected | {"description": "Looks up the weather."}
     assert answer(actor, TAGGED, tools=[f], tool_choice=f) == ("", [{"x": "é"}])
+
+
+Color = enum.Enum("Color", {"RED": "red", "BLUE": "blue"})
+
+
+class Tree(pydantic.BaseModel):
+    paint: dict[Color, bool]
+    children: list["Tree"] = pydantic.Field(max_length=1)
+
+
+@pytest.mark.parametrize("name", [CODER, GEMMA])
+def test_a_class_that_refers_to_itself_is_a_tool(published, name):
+    (call,) = published(name).babbling().chat(HELLO, tools=[Tree], tool_choice=Tree, reasoning=False).tool_calls
+    assert Tree(**call.arguments).model_dump(mode="json") == call.arguments
 
 
 @pytest.mark.parametrize("tools", ["f", [1], [{}], [{"name": "f", "parameters": 1}], [lambda x: x], [{"type": "web"}]])

@@ -1,13 +1,15 @@
 """The grammars of a reply: one that binds it from its start, or one that takes over when a call begins."""
 
+import copy
 import functools
-import json
 from collections.abc import Iterator
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.tasks.conversation.forms import CallForm, Members, Notation
+from qcandle.tasks.conversation.layout import ReasoningStyle
 from qcandle.tasks.conversation.parser import Expected
+from qcandle.tasks.conversation.patterns import NAME
 from qcandle.tasks.conversation.rules import SPACE, Rules, one_of
 from qcandle.tasks.conversation.values import Values
 from qcandle.tasks.generation import grammar, schemas
@@ -46,25 +48,17 @@ class ReplyGrammars:
                     )  # a call that is forced has the template's layout
                     bodies = [f"{rules.pattern(answer_opener)} {rules.rule(answer)}"] if answer else []
                     if functions:
-                        calls = self._calls(rules, expected.forms, functions, repeated=True)
-                        bodies.append(calls)
-                    spans = [
-                        " ".join([SPACE * style.open[0].isspace(), *self._span(rules, style.open, style.close)])
-                        for style in expected.layout.styles
-                    ]
+                        bodies.append(self._calls(rules, expected.forms, functions, repeated=True))
+                    spans = [_empty_reasoning(rules, style) for style in expected.layout.styles]
                     yield rules.grammar(f"{one_of(spans)}? " * bool(spans) + one_of(bodies)), left_out or unenforced
 
         return self._vocabulary.first(attempts(), grammar.subject(settings) if settings else _SUBJECT)
-
-    @staticmethod
-    def _span(rules: Rules, open: str, close: str) -> list[str]:
-        return [each for marker in (open, close) for each in (rules.pattern(marker.strip(), loose=False), SPACE)]
 
     def _function_attempts(self) -> Iterator[tuple[dict[str, schemas.Schema], str]]:
         """A tool whose schema is beyond llguidance can still be called, unless it is strict."""
         functions = self._expected.functions
         yield functions, ""
-        loose = {name: json.loads(json.dumps(each)) for name, each in functions.items() if name not in self._strict}
+        loose = {name: copy.deepcopy(each) for name, each in functions.items() if name not in self._strict}
         if sum(map(schemas.drop_patterns, loose.values())):
             yield functions | loose, "the patterns of tools that are not strict"
         if loose:
@@ -73,6 +67,9 @@ class ReplyGrammars:
     def _calls(
         self, rules: Rules, forms: list[CallForm], functions: dict[str, schemas.Schema], repeated: bool = False
     ) -> str:
+        known: dict[tuple[str, bool], str] = {}  # functions with equal schemas share the first one's rules
+        first = {name: known.setdefault((repr(each), name in self._strict), name) for name, each in functions.items()}
+
         @functools.cache
         def arguments(name: str, members: Members | None, notation: Notation) -> str:
             values = Values(rules, notation, functions[name], name in self._strict)
@@ -84,22 +81,29 @@ class ReplyGrammars:
                 _report(name, ", ".join(sorted(values.ignored)), name in self._strict)
             return expression
 
+        def through_arguments(head: str, form: CallForm) -> str:
+            """Forms that differ only before the name share the rule for the rest."""
+            before, slot, after = head.partition(NAME)
+            choices = (
+                f"{rules.pattern(slot + after, name)} {space} {arguments(first[name], form.members, form.notation)}"
+                for name in functions
+            )
+            return f"{rules.pattern(before)} {rules.rule(one_of(choices))}"
+
         space, choices = SPACE * rules.loose, []
         for form in forms:
-            first, later = (
-                head is not None
-                and rules.rule(
-                    "\n  | ".join(
-                        f"{rules.pattern(head, name)} {space} {arguments(name, form.members, form.notation)}"
-                        for name in functions
-                    )
-                )
-                for head in (form.head, form.again if self._expected.parallel else None)
+            later = (
+                f"({space} {through_arguments(form.again, form)})*" if form.again and self._expected.parallel else ""
             )
-            call = rules.rule(f"{first} {f'({space} {later})*' if later else ''} {space} {rules.pattern(form.tail)}")
+            call = rules.rule(f"{through_arguments(form.head, form)} {later} {space} {rules.pattern(form.tail)}")
             several = repeated and self._expected.parallel and form.separator is not None
             choices.append(f"{call} ({rules.pattern(form.separator or '')} {call})*" if several else call)
         return one_of(choices)
+
+
+def _empty_reasoning(rules: Rules, style: ReasoningStyle) -> str:
+    open, close = (rules.pattern(marker.strip(), loose=False) for marker in (style.open, style.close))
+    return f"{SPACE * style.open[0].isspace()} {open} {SPACE} {close} {SPACE}"
 
 
 @functools.lru_cache(maxsize=256)  # an agent sends the same tools in every turn, and is told once

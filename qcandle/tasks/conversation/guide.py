@@ -86,8 +86,8 @@ class ChatGuide(Guide):
             return True
         span = style.open.strip() + style.close.strip()
         self.matcher = self._whole.after(self.marks.tokens(span + following + self._held))
-        if allowed := self.matcher is not None:
-            return allowed
+        if self.matcher:
+            return True
         self.matcher = self._whole.after(self.marks.tokens(span)) or self._whole.copy()
         return False
 

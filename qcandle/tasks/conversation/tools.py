@@ -1,5 +1,6 @@
 """The tools of a request, in one form."""
 
+import copy
 import inspect
 import re
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 from qcandle.base.errors import SettingError
 from qcandle.tasks.conversation.request import ChatRequest
-from qcandle.tasks.generation.schemas import TypedSchema, subschemas
+from qcandle.tasks.generation.schemas import TypedSchema, followed, subschemas
 
 Tool = dict[str, Any]
 """OpenAI's {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}."""
@@ -63,6 +64,8 @@ def _tool(tool: Any, name: str) -> Tool:
 def _described(function: Any, name: str) -> dict[str, Any]:
     """From the annotations, and from a docstring in Google's or Sphinx's style."""
     parameters = dict(TypedSchema(function, name))
+    if "$ref" in parameters:  # a class that refers to itself
+        parameters = copy.deepcopy(followed(parameters, parameters)) | {"$defs": parameters["$defs"]}
     if not hasattr(function, "__name__") or not function.__name__.isidentifier() or "properties" not in parameters:
         raise SettingError(name, "must be a named function whose arguments can all be given by keyword.")
     docstring = inspect.cleandoc(function.__doc__ or "")

@@ -1,6 +1,6 @@
 """JSON schemas as users write them, to schemas that llguidance can enforce."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from qcandle.base import forking
@@ -110,8 +110,10 @@ def make_enforceable(schema: Schema) -> None:
     """Rewrites `schema` in place. It then allows no more than before, and no properties but those that it lists."""
     shared = _intersected(schema)
     for node in subschemas(schema):
-        for rewrite in _REWRITES:
-            rewrite(node)
+        _clamp_bounds(node)
+        _spell_format(node)
+        _list_names(node, schema)
+        _allow_null(node)
         required = node.get("required")
         if isinstance(properties := node.get("properties"), dict) and properties and id(node) not in shared:
             listed = not isinstance(required, list) or all(isinstance(n, str) and n in properties for n in required)
@@ -165,13 +167,12 @@ def _spell_format(node: Schema) -> None:
         node["pattern"] = f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
 
 
-def _list_names(node: Schema) -> None:
-    """pydantic's `dict[Literal[...], T]`."""
-    names = node.get("propertyNames")
-    if not isinstance(names, Mapping) or "properties" in node:
+def _list_names(node: Schema, root: Schema) -> None:
+    """pydantic's dictionaries with literals or an enum as keys."""
+    if "propertyNames" not in node or "properties" in node:
         return
-    listed = [names["const"]] if "const" in names else names.get("enum")
-    if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
+    names = followed(root, node["propertyNames"])
+    if (listed := constants(names)) and all(isinstance(name, str) for name in listed):
         node["properties"] = dict.fromkeys(listed, node.get("additionalProperties", True))
         node["additionalProperties"] = False
     if "properties" in node or names == {"type": "string"}:
@@ -182,6 +183,3 @@ def _allow_null(node: Schema) -> None:
     """OpenAPI's spelling."""
     if node.get("nullable") is True and isinstance(node.get("type"), str) and node["type"] != "null":
         node["type"] = [node["type"], "null"]
-
-
-_REWRITES: tuple[Callable[[Schema], None], ...] = (_clamp_bounds, _spell_format, _list_names, _allow_null)
