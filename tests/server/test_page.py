@@ -138,7 +138,10 @@ def test_a_wrong_key_is_asked_for_again_and_an_error_loses_nothing(page):
 
 def test_streaming_and_stopping_on_a_phone(browser, tmp_path):
     path = scripted_model(tmp_path / "endless.gguf", ["A **long** ", "line" + "s" * 99, "\n\n"], True, 100_000)
-    with serving(path, "-t", 1, patch=SLOW) as server, browser.new_context(viewport={"width": 360, "height": 700}) as context:
+    with (
+        serving(path, "-t", 1, patch=SLOW) as server,
+        browser.new_context(viewport={"width": 360, "height": 700}) as context,
+    ):
         page = context.new_page()
         page.goto(f"http://127.0.0.1:{server.port}/")
         expect(page.get_by_role("status")).to_have_text("Ready")

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from qcandle.api.loaded import load_model
 from qcandle.server import service
 from qcandle.server.models import ServedModel
+from qcandle.server.protocols.body import BODY_LIMIT, IMAGES_LIMIT
 from qcandle.server.routes import ROUTES
 from tests.support.scripted import HELLO, scripted_model
 
@@ -74,6 +75,18 @@ def test_a_cancelled_request_holds_its_model_until_its_thread_is_done(served, mo
         assert (served.models.held, served.admission.load(), task.cancelled()) == ([], (0, 0), True)
 
     asyncio.run(main())
+
+
+def test_only_images_may_take_a_body_past_its_limit(served):
+    def status(path, part):
+        return asyncio.run(fetch(served, path, model="absent", messages=[{"role": "user", "content": [part]}]))[0]
+
+    data = "A" * BODY_LIMIT
+    by_url = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    assert status("/v1/chat/completions", by_url) == 404  # it got as far as its model
+    assert status("/v1/messages", {"type": "image", "source": {"type": "base64", "data": data}}) == 404
+    assert status("/v1/messages", {"type": "text", "text": data}) == status("/v1/completions", by_url) == 413
+    assert asyncio.run(served.fetch("/v1/messages", bytes(BODY_LIMIT + IMAGES_LIMIT + 1)))[0] == 413
 
 
 def test_bodies_and_grammars_are_freed_without_the_garbage_collector(served):
