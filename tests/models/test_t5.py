@@ -39,9 +39,14 @@ def test_greedy_text_is_that_of_transformers(tmp_path, repository):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
-    written = transformers.T5ForConditionalGeneration.from_pretrained(repository).generate(**inputs, max_new_tokens=24)
+    oracle = transformers.T5ForConditionalGeneration.from_pretrained(repository)
+    written = oracle.generate(**inputs, max_new_tokens=24)
     with qcandle.load(qcandle.convert(repository, tmp_path / "model.gguf", "F32")) as model:
         results = model.generate_batch(PROMPTS, **GREEDY)
+        (score,) = model.score(PROMPTS[0], ["Das Haus"])
+    labels = tokenizer("Das Haus", add_special_tokens=False, return_tensors="pt").input_ids
+    loss = oracle(**tokenizer(PROMPTS[0], return_tensors="pt"), labels=labels).loss.item()
+    assert score == pytest.approx(-loss * labels.shape[1], abs=0.02)
     assert [each.tokens for each in results] == [[id for id in ids if id > 1] for ids in written.tolist()]
     texts = tokenizer.batch_decode(written[:2], skip_special_tokens=True, clean_up_tokenization_spaces=False)
     assert [each.text for each in results[:2]] == texts
