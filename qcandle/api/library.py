@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import functools
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import Any
 
 from qcandle import models
 from qcandle.api import mmproj, resolve, usage
+from qcandle.api.description import quant_name
 from qcandle.base import cache, system
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import quiet
-from qcandle.converter import mixes, source
+from qcandle.converter import source
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.loaders import gguf, hub, hub_cache, locate, ollama_store
 from qcandle.loaders.model_file import ModelFile
@@ -58,7 +58,7 @@ def entries() -> list[Entry]:
     repositories = hub_cache.repositories()
     downloads = [entry for repository in repositories for entry in _downloads(repository)]
     found = [*downloads, *_conversions([entry for entry in downloads if entry.path.is_dir()]), *_of_ollama()]
-    described = (replace(entry, **_describe(entry.path, _state(entry.path))) for entry in found)
+    described = (replace(entry, **_describe(entry.path, file_state(entry.path))) for entry in found)
     kept = (entry for entry in described if entry.task or not entry.path.is_dir())
     return sorted(kept, key=lambda entry: entry.name.lower())
 
@@ -165,10 +165,16 @@ def _of_ollama() -> Iterator[Entry]:
             yield Entry(model.name, model.name, model.weights, files, ollama=True)
 
 
-def _state(path: Path) -> tuple[int, int] | None:
+def file_state(path: Path) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         return (status := path.stat()).st_size, status.st_mtime_ns
     return None
+
+
+def read_headers(path: Path) -> ModelFile:
+    """A file, or a checkpoint with its chat template. Nothing is converted."""
+    file = from_checkpoint(path) if path.is_dir() else source.open_source(path)
+    return replace(file, metadata=file.metadata | (checkpoint_templates(path) if path.is_dir() else {}), path=path)
 
 
 @functools.lru_cache(1024)
@@ -176,22 +182,8 @@ def _describe(path: Path, state: object) -> dict[str, Any]:
     """As many of an entry's family, quant and task as its headers give."""
     facts = {}
     with contextlib.suppress(QcandleError), quiet():
-        file = from_checkpoint(path) if path.is_dir() else source.open_source(path)
+        file = read_headers(path)
         facts["family"] = str(file.metadata.get("general.architecture", "?"))[:40]
-        facts["quant"] = _quant(path, file)
-        file.metadata |= checkpoint_templates(path) if path.is_dir() else {}
+        facts["quant"] = quant_name(path, file)
         facts["task"] = models.task(file)
     return facts
-
-
-def _quant(path: Path, file: ModelFile) -> str:
-    """The file's name or its header may state a mix. Otherwise it is the type of most of the weights."""
-    converted = resolve.CONVERTED.fullmatch(path.name)
-    named = converted["mix"] if converted else "" if path.is_dir() else locate.split_quant(path.name)[1]
-    stated = (
-        mix for mix, number in mixes.FILE_TYPES.items() if str(number) == str(file.metadata.get("general.file_type"))
-    )
-    sizes = Counter[str]()
-    for tensor in file.tensors.values():
-        sizes[tensor.format.name] += tensor.rows * tensor.columns
-    return named or next(stated, None) or max(sizes, key=sizes.__getitem__, default="?")

@@ -3,12 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from qcandle import models
 from qcandle.adapters import Lora
 from qcandle.api import resolve
+from qcandle.api.description import Description
 from qcandle.api.images import LazyImages
 from qcandle.api.preset import Preset
 from qcandle.base import forking
@@ -49,7 +51,8 @@ class LoadedModel:
         self.name, self.metadata = Path(file.name).name.removesuffix(".gguf"), file.metadata
         self.file_bytes = file.file_bytes
         self._start: Callable[[str], Engine] | None = start  # it holds the file open
-        self._images = images
+        self._file: ModelFile | None = file
+        self.images = images
         self._parallel, self._template, self._preset = parallel, (*template, preset.system_prompt), preset
         self.drafters, self._engines = list[Drafter](), dict[str, Engine]()
         self.engine = self.engine_for(main := models.main_program(file))
@@ -69,8 +72,21 @@ class LoadedModel:
         return self._engines[program]
 
     @property
-    def reads_images(self) -> bool:
-        return self._images.available
+    def description(self) -> Description:
+        assert self._file, "The model is closed."
+        encodes = not (self.generates or self.transcribes)
+        context = (self.reranker if self.reranks else self.embedder).max_length if encodes else self.engine.context
+        return Description.of(self._file, self.task, context, self.images.available, self._preset)
+
+    @property
+    def state_bytes(self) -> int:
+        """What use has added to its memory: the state of its sequences, cached ones too, and its vision tower."""
+        return sum(engine.store.held for engine in list(self._engines.values())) + self.images.weight_bytes
+
+    def limit_state(self, size: int) -> None:
+        """`state_bytes` then grows no further than this."""
+        store = self.engine.store
+        store.limit = max(0, size - (self.state_bytes - store.held))
 
     @forking.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -130,7 +146,7 @@ class LoadedModel:
         if not self.generates:
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, self._use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
-        template.image_reader = functools.partial(self._images.encoder, engine, self.tokenizer)
+        template.image_reader = functools.partial(self.images.encoder, engine, self.tokenizer)
         scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
         start = self._family.start_token
         greedy = {} if start is None else {"general.sampling.temp": 0}  # T5's tasks have one answer
@@ -155,8 +171,8 @@ class LoadedModel:
 
     def close(self) -> None:
         """Generations that have not finished fail at their next step."""
-        self._start = None
-        self._images.close()
+        self._start = self._file = None
+        self.images.close()
         for engine in self._engines.values():
             engine.close()
         for drafter in self.drafters:
@@ -189,13 +205,19 @@ def load_model(
     mmap: bool | None = None,
     speculation: bool = True,
     mmproj: Location | None = None,
+    called: str | None = None,
+    lender: LoadedModel | None = None,
 ) -> LoadedModel:
-    """The arguments are those of `qcandle.load`."""
+    """The arguments are those of `qcandle.load`.
+
+    Messages use the name that it is `called`. On the CPU, the weights that it shares with a `lender` are held once.
+    """
     parallel = checked_number("parallel", parallel, int, 1)
     threads = checked_threads(threads)  # a conversion uses them too
     preset = Preset.of(model)
     context, lora = preset.context if context is None else context, preset.adapters if lora is None else lora
     file = resolve.open_model(model, tokenizer, threads, lora=lora, norm_eps=norm_eps, rope_base=rope_base)
+    file, lenders = replace(file, name=called or file.name), dict(lender._engines) if lender else {}
     main = models.main_program(file)
     program, length = models.build(file, context, main)
 
@@ -208,11 +230,12 @@ def load_model(
         built = (program, length) if name == main else models.build(file, length, name)
         return create_engine(
             *built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap,
-            cpu_program=with_hidden(program) if mtp and name == main else None,
+            cpu_program=with_hidden(program) if mtp and name == main else None, lender=lenders.get(name),
         )  # fmt: skip
 
     images = LazyImages(file, mmproj, device="cpu" if gpu_layers == 0 else device, threads=threads, mmap=mmap)
     loaded = LoadedModel(file, start, parallel, (chat_template, template_args), preset, images)
+    lenders.clear()  # it may be closed first
     if lookup or (speculation and loaded.engine.backend.device == "cpu"):  # elsewhere it could change a text
         loaded.drafters.append(Lookup())
     if small or (mtp and "hidden" in loaded.engine.outputs):

@@ -40,6 +40,12 @@ def _is_pair(value: object) -> bool:
 
 
 def _open_scaled(given: object) -> tuple[Adapter, float]:
+    name, path, scale = locate_adapter(given)
+    return open_adapter(name, path), scale
+
+
+def locate_adapter(given: object) -> tuple[str, Path, float]:
+    """Its name, its file on this machine, and its scale."""
     name, scale = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1.0)
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise QcandleError(f"The adapter is {given!r:.80}. Give a PEFT folder, a GGUF adapter, or owner/repo.")
@@ -57,7 +63,7 @@ def _open_scaled(given: object) -> tuple[Adapter, float]:
         raise QcandleError(f"{name} should end in a scale, such as :0.5, not in :{quant}.")
     if path.is_dir():
         raise not_adapter
-    return open_adapter(os.fspath(name), path), scale
+    return os.fspath(name), path, scale
 
 
 def open_adapter(name: str, path: Path) -> Adapter:

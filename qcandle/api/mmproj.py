@@ -86,7 +86,7 @@ def _beside(model: ModelFile, mismatch: Mismatch, threads: int | None) -> ModelF
         return None
     if path.is_dir():
         return _of_checkpoint(path, model, threads)
-    if ollama := ollama_store.find(model.name):
+    if (ollama := ollama_store.find(model.name)) and ollama.weights.absolute() == path:
         return next(map(read_gguf, ollama.layers("projector")), None)
     if model.repository:
         from qcandle.loaders import hub

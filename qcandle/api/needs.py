@@ -22,6 +22,8 @@ class Needs:
         self._kv_type, self.parts = kv_type, [estimate.memory(*each, kv_type) for each in built]
         self.peak_bytes = estimate.peak_bytes(self.parts, len(file.metadata.get("tokenizer.ggml.tokens", ())))
         self.weight_bytes = sum(part.weights for part in self.parts)
+        self.state_bytes = sum(part.state for part in self.parts)
+        self.model_bytes = self.peak_bytes - estimate.peak_bytes([], 0) - self.state_bytes  # what loading it adds
         self.generates = main == "decoder"
 
     def speed(self, threads: int | None = None) -> estimate.Speed:

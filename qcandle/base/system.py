@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import mmap
 import os
@@ -125,6 +126,13 @@ def allocate(size: int) -> np.ndarray:
     if huge:
         prefer_huge_pages(memory, start, size - size % HUGE_PAGE)
     return array[start : start + size]
+
+
+def release_free_memory() -> None:
+    """Collects garbage, and has glibc return the free parts of its heaps, which it would keep."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def prefer_huge_pages(mapping: mmap.mmap, *extent: int) -> None:

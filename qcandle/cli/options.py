@@ -107,11 +107,13 @@ def add_template_options(parser: argparse.ArgumentParser) -> None:
 def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
     from qcandle.api import loaded
 
+    return loaded.load_model(model, **load_options(args))
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _LOAD_OPTIONS if name in args}
     options["speculation"] = getattr(args, "speculation", False)  # a command without the flag generates nothing
-    return loaded.load_model(
-        model, template_args=dict(map(_template_argument, getattr(args, "template_arg", None) or ())), **options
-    )
+    return options | {"template_args": dict(map(_template_argument, getattr(args, "template_arg", None) or ()))}
 
 
 def setting_changes(args: argparse.Namespace) -> dict[str, Any]:

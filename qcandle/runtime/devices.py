@@ -26,11 +26,22 @@ def _batch_size(program: Program, context: int, usual: int) -> int:
     return max(usual, program.lookahead) if program.causal else max(usual, context)
 
 
-def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None) -> Backend:
+def share_cpu_threads() -> None:
+    """The engines that start from now on take turns on one set of threads, a step at a time."""
+    from qcandle.kernels.cpu.workers import Workers
+
+    Workers.shared = Workers.shared or Workers()
+
+
+def _on_cpu(
+    program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None, lender: Engine | None
+) -> Backend:
     """By default the weights are mapped only if they do not fit."""
     from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
 
-    needed, free = program.weight_bytes, system.available_memory()
+    holder = lender.backend if lender and isinstance(lender.backend, CpuBackend) else None
+    lent = sum(matrix.nbytes for matrix in holder.lend(program)) if holder else 0
+    needed, free = program.weight_bytes - lent, system.available_memory()
     private = needed if mmap is False else sum(each.nbytes for each in program.matrices if not each.origin)
     shortage = f"The model needs {report.size(needed)} of memory but only {report.size(free)} is free."
     if private > free:
@@ -39,7 +50,7 @@ def _on_cpu(program: Program, context: int, kv_type: KVType, threads: int | None
     if mmap is None and needed > free:
         report.log.warning("%s It runs from mapped pages, and waits for the disk where they were evicted.", shortage)
     batch = _batch_size(program, context, MAX_TOKENS)
-    return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free)
+    return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free, lender=holder)
 
 
 def open_gpu(index: int = 0) -> "Device":
@@ -108,6 +119,13 @@ def _on_gpu(
     return SplitBackend(program, parts)
 
 
+def check_device(device: str, gpu_layers: int | None) -> None:
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|numpy|cuda(:[0-9]{1,4})?", device):
+        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    if device == "cpu" and gpu_layers:
+        raise QcandleError("--gpu-layers needs a GPU, but the device is cpu. Use --device cuda.")
+
+
 def create_engine(
     program: Program,
     context: int,
@@ -118,28 +136,29 @@ def create_engine(
     gpu_layers: int | None = None,
     mmap: bool | None = None,
     cpu_program: Program | None = None,
+    lender: Engine | None = None,
 ) -> Engine:
-    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend. With no GPU, any `cpu_program` is run."""
+    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend. With no GPU, any `cpu_program` is run.
+
+    On the CPU, the matrices that a `lender` holds are not loaded again.
+    """
     threads, gpu_layers = checked_threads(threads), checked_number("gpu_layers", gpu_layers, int, 0, optional=True)
     if kv_type not in KV_TYPES:
         raise QcandleError(f"Unknown KV cache type {kv_type!r}. Use {' or '.join(KV_TYPES)}.")
     if not isinstance(mmap, bool | None):
         raise QcandleError(f"mmap must be True, False or None, not {mmap!r}.")
+    check_device(device, gpu_layers)
     if device == "numpy":
         from qcandle.kernels.reference import ReferenceBackend
 
         return Engine(program, ReferenceBackend(program, kv_type, _batch_size(program, context, 512)), context)
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
-        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
-    if device == "cpu" and gpu_layers:
-        raise QcandleError("--gpu-layers needs a GPU, but the device is cpu. Use --device cuda.")
     if device == "cpu" or gpu_layers == 0:
         gpu = None
     elif device == "auto" and not gpu_layers:
         gpu = _checked_gpu()
     else:
         gpu = open_gpu(int(device.partition(":")[2] or 0))
-    on_cpu = functools.partial(_on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap)
+    on_cpu = functools.partial(_on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap, lender=lender)
     backend = _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(cpu_program or program)
     return Engine(backend.program, backend, context)
 

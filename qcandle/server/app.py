@@ -22,7 +22,7 @@ from qcandle.server.exchange import Exchange, error_response
 from qcandle.server.metrics import MEDIA_TYPE
 from qcandle.server.protocols import listing
 from qcandle.server.protocols.responses import STATELESS
-from qcandle.server.routes import ROUTES, is_anthropic
+from qcandle.server.routes import MANAGING, ROUTES, UNMANAGED, is_anthropic
 from qcandle.server.service import Service
 from qcandle.server.usage import Usage
 
@@ -87,6 +87,7 @@ class App:
 
     async def _models(self, request: Request) -> Response:
         models, anthropic = self._service.models, is_anthropic(request.scope)
+        await models.refresh()
         if name := request.path_params.get("name"):
             return JSONResponse(listing.describe(models.card(name), anthropic))
         return JSONResponse(listing.page(models.cards(), anthropic))
@@ -102,7 +103,9 @@ class App:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):  # the router's
+    if path.startswith(MANAGING):
+        error = HTTPException(403, UNMANAGED)
+    elif isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):  # the router's
         routes = ", ".join(f"{kind.method} {route}" for route, kind in ROUTES.items())
         routes = f"The routes are {routes}, GET / (a chat page), GET /v1/models, GET /health and GET /metrics."
         stored = path.startswith(("/v1/responses/", "/v1/conversations"))

@@ -14,6 +14,10 @@ _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error", 413: 
 _CODES = {ContextError: "context_length_exceeded", OutOfMemoryError: "out_of_memory"}
 
 
+class LoadError(QcandleError):
+    """A model that the server offers could not be loaded."""
+
+
 @dataclass(frozen=True)
 class Failure:
     status: int
@@ -31,7 +35,7 @@ class Failure:
         elif isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
         elif isinstance(error, QcandleError):
-            status, message = 500 if isinstance(error, NonFiniteError) else 400, str(error)
+            status, message = 500 if isinstance(error, NonFiniteError | LoadError) else 400, str(error)
         else:
             log.error("A request failed unexpectedly.", exc_info=error)
             status, message = 500, "The server failed. Its log has the details."
@@ -58,3 +62,7 @@ def anthropic_error(failure: Failure) -> dict[str, Any]:
     if isinstance(error := failure.error, ContextError):  # Claude Code compacts its history when it reads these words
         message = f"prompt is too long: {error.tokens} tokens > {error.context} maximum. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def ollama_error(failure: Failure) -> dict[str, Any]:
+    return {"error": failure.message}

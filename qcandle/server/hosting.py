@@ -36,6 +36,10 @@ def announce(host: str, port: int, name: str, access: Access) -> None:
 
 def serve(listener: socket.socket, service: Service, access: Access) -> None:
     class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await service.models.refresh()  # the idle time of a model that is loaded already begins
+            await super().startup(sockets)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             asyncio.get_running_loop().call_later(GRACE, service.admission.stop)
             await super().shutdown(sockets)
@@ -49,7 +53,7 @@ def serve(listener: socket.socket, service: Service, access: Access) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    announce(host, port, ", ".join(card.name for card in service.models.cards()), access)
+    announce(host, port, ", ".join(card.name for card in service.models.cards()) or "no models yet", access)
     try:
         server.run([listener])
     finally:

@@ -3,9 +3,10 @@
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from qcandle.server.errors import ErrorForm, anthropic_error, openai_error
+from qcandle.server.errors import ErrorForm, anthropic_error, ollama_error, openai_error
 from qcandle.server.protocols import chat, completions, encoding, messages, responses, tokens, transcription
 from qcandle.server.protocols.body import Body
+from qcandle.server.protocols.ollama import embedding, generation, listing
 
 ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": chat.ChatBody,
@@ -21,7 +22,21 @@ ROUTES: dict[str, type[Body]] = {
     "/tokenize": tokens.TokenizeBody,
     "/detokenize": tokens.DetokenizeBody,
     "/tokenizer_info": tokens.TokenizerInfoBody,
+    "/api/chat": generation.ChatBody,
+    "/api/generate": generation.GenerateBody,
+    "/api/embed": embedding.EmbedBody,
+    "/api/embeddings": embedding.EmbeddingsBody,
+    "/api/tags": listing.TagsBody,
+    "/api/ps": listing.RunningBody,
+    "/api/show": listing.ShowBody,
+    "/api/version": listing.VersionBody,
 }
+
+MANAGING = ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/blobs/")
+UNMANAGED = (
+    "Requests cannot download, create or delete models on this server. Run `qcandle pull`, `qcandle convert` or "
+    "`qcandle rm` on its machine."
+)
 
 
 def is_anthropic(scope: Scope) -> bool:
@@ -31,4 +46,6 @@ def is_anthropic(scope: Scope) -> bool:
 def error_form(scope: Scope) -> ErrorForm:
     if body := ROUTES.get(scope["path"]):
         return body.error_form
+    if scope["path"].startswith("/api/"):
+        return ollama_error
     return anthropic_error if is_anthropic(scope) else openai_error

@@ -45,10 +45,13 @@ class Service:
     @contextlib.asynccontextmanager
     async def answer(self, kind: type[Body], payload: Payload, usage: Usage) -> AsyncIterator[Output | Stream]:
         """Holds the request's model, and its place in the queue. Cancelling the task frees both."""
+        large = len(payload.content) > LARGE_BODY
+        if not large and (output := await kind.without_model(payload, self.models)):
+            yield output
+            return
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.metrics.record, usage)
             with self.admission.reservation():
-                large = len(payload.content) > LARGE_BODY
                 parsers = self._large_bodies if large else self._small_bodies
                 name = await _in_thread(parsers, kind.model_name, payload) if large else kind.model_name(payload)
                 model = await stack.enter_async_context(self.models.hold(name))

@@ -12,8 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 import qcandle
 from qcandle import QcandleError
-from qcandle.api import resolve
+from qcandle.api import offers, resolve
 from qcandle.cli import main
+from qcandle.kernels.cpu.workers import Workers
 from qcandle.loaders.gguf import read_gguf
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import Q4_0, Q8_0
@@ -66,6 +67,18 @@ def test_load(made):
     base, adapter, expected = made
     with qcandle.load(base, lora=adapter) as model:
         assert relative_error(model.logits(tiny.TOKENS), expected) < 5e-3
+
+
+def test_adapters_that_are_offered_share_the_weights_of_their_base(made, monkeypatch):
+    monkeypatch.setattr(Workers, "shared", None)
+    base, tuned = offers.of_models([str(made[0])], {"tuned": f"{made[1]}:0.5"}, {"threads": 1, "device": "cpu"})
+    with tuned.load(None) as first:
+        second = base.load(first)
+        assert {*second.engine.backend.matrices.values()} < {*first.engine.backend.matrices.values()}
+    with second, tuned.load(second) as third:
+        for loaded, lora in ((second, None), (third, (made[1], 0.5))):
+            with qcandle.load(made[0], "cpu", 1, lora=lora) as alone:
+                np.testing.assert_array_equal(loaded.engine.logits(tiny.TOKENS), alone.logits(tiny.TOKENS))
 
 
 def test_the_ways_to_name_an_adapter(made, tmp_path):

@@ -106,3 +106,13 @@ def test_a_query_counts_again_with_each_document(reranker, monkeypatch):
     body = encoding.RerankBody(query="why " * 200, documents=["a"] * 5)
     with pytest.raises(QcandleError, match="more than 1000 tokens"):
         body.prepare(ServedModel("name", reranker._loaded, {}))
+
+
+def test_ollamas_routes(server, model):
+    with server.ollama() as client:
+        np.testing.assert_array_equal(client.embed("any", TEXTS).embeddings, model.embed(TEXTS))
+        assert np.linalg.norm(client.embed("any", QUERY, dimensions=8).embeddings) == pytest.approx(1)
+        assert client.embed("any", "tea " * 999).prompt_eval_count == 256 and not client.embed("any", "").embeddings
+        np.testing.assert_array_equal(client.embeddings("any", QUERY).embedding, model.embed([QUERY], None, False)[0])
+        assert client.show("any").capabilities == ["embedding"]
+    assert server.post("/api/embed", input="tea " * 999, truncate=False)[0] == 400

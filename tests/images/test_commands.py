@@ -48,6 +48,10 @@ def test_server(checkpoint, photo, expected):
     url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
     with serving(f"{checkpoint('qwen3.5').folder}:F32") as server:
         assert server.client().models.list().data[0].input_modalities == ["text", "image"]
+        with server.ollama() as client:
+            reply = client.generate("any", "What?", images=[photo], options={"temperature": 0, "num_predict": 12})
+        assert (reply.response, reply.prompt_eval_count) == (expected.content, expected.prompt_tokens)
+        assert server.post("/api/generate", prompt="What?", images=[str(photo)])[0] == 400
         for cached in (0, expected.prompt_tokens - 1):
             status, reply = ask(by_url(url))
             assert status == 200 and reply["choices"][0]["message"]["content"] == expected.content

@@ -38,7 +38,9 @@ def served(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         paths = {name: scripted_model(folder / f"{name}.gguf", name, True, 10**5) for name in ("ab", "xy")}
         loaded = {name: stack.enter_context(load_model(path, threads=1)) for name, path in paths.items()}
-        running = service.Service(Shelf({name: ServedModel(name, loaded[name], {}) for name in paths}), 8, 8)
+        running = service.Service(
+            Shelf({name: ServedModel(name, loaded[name], {"max_tokens": 4}) for name in paths}), 8, 8
+        )
         yield stack.enter_context(contextlib.closing(running))
 
 
@@ -132,7 +134,9 @@ GOOD = {"model": "ab", "prompt": "x", "messages": HELLO, "input": "x", "tokens":
 LIMITS = {"max_tokens": 1, "max_output_tokens": 1}
 
 
-@pytest.mark.parametrize("path", [path for path, kind in ROUTES.items() if kind.method == "POST"])
+@pytest.mark.parametrize(
+    "path", [path for path, kind in ROUTES.items() if kind.method == "POST" and path != "/api/show"]
+)
 def test_no_field_of_the_wrong_type_causes_a_500(served, path):
     names = ROUTES[path].model_fields.keys() - {"model"}
     good = {name: value for name, value in (GOOD | LIMITS).items() if name in {*names, "model"}}

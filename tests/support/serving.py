@@ -37,6 +37,11 @@ class Server:
 
         return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=api_key, max_retries=0, timeout=60)
 
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(f"http://127.0.0.1:{self.port}", timeout=60)
+
     def post(self, path, **body):
         """The status and the decoded answer."""
         status, text, _ = self.fetch(path, body)
@@ -90,7 +95,7 @@ def serving(model, *flags, patch=None):
         if patch
         else ["-m", "qcandle"]
     )
-    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
+    command = [sys.executable, *program, "serve", *([str(model)] if model else []), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         server = None
         try:

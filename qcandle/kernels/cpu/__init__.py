@@ -41,7 +41,7 @@ class CpuBackend:
         words = _uses_words(program, self.isa) if words is None else words
         self.program, self.layout = program, StateLayout(program.states, kv_type, words=words)
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
-        lent, self.mapped = lender.matrices if lender else {}, mapped
+        lent, self.mapped = lender.lend(program) if lender else {}, mapped
         own = [matrix for matrix in program.matrices if matrix not in lent]
         if mapped:
             self._lower(lent | map_matrices(own, self.isa, self.threads))
@@ -56,6 +56,15 @@ class CpuBackend:
         self.fillers = [CpuBackend(program.fill, kv_type, threads, max_tokens, mapped, words)] if program.fill else []
         for filler in self.fillers:
             filler.blocks = self.blocks
+
+    def lend(self, program: Program) -> dict[Tensor, Matrix]:
+        """The matrices of `program` that this holds, even if it has read their file apart. They outlast `close`."""
+
+        def identity(tensor: Tensor) -> object:
+            return (tensor.origin, tensor.shape) if tensor.origin else tensor
+
+        held = {identity(tensor): matrix for tensor, matrix in self.matrices.items()}
+        return {tensor: held[identity(tensor)] for tensor in program.matrices if identity(tensor) in held}
 
     def _lower(self, matrices: dict[Tensor, Matrix]) -> None:
         starts = (matrix for op in self.program.ops for matrix in op.matrices if isinstance(matrix, FirstRows))

@@ -8,19 +8,19 @@ in the middle of a task, and the caller alone can finish a run. A thread that wa
 next share of weights, so that memory stays busy during the small steps between products.
 """
 
+import contextlib
 import os
-import threading
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from qcandle.base import system
-from qcandle.base.report import log
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Isa, Machine
 from qcandle.jit.vector import Value
 from qcandle.kernels.cpu.schedule import Cursor, Entry, Schedule, Step
+from qcandle.kernels.cpu.workers import Workers
 
 _LINE = 128  # bytes between counters that different threads write; some processors fetch cache lines in pairs
 _DONE, _TOTAL, _BASE, _THREADS = 0, _LINE, _LINE + 8, _LINE + 16  # byte offsets; task numbers grow across runs too
@@ -149,23 +149,28 @@ class Pool:
         self._threads, self._lead, self._follow = threads, work(isa, True), work(isa, False)
         self.schedule = Schedule(steps)
         self._scratch = [system.allocate(scratch) for _ in range(threads)]
-        self._give_way, self._process, self._closed = system.yield_function(), 0, False
+        self._give_way, self._process = system.yield_function(), 0
 
     def run(self, counts: Sequence[int], threads: int, only: int | None = None) -> float:
         """Runs every step, or the one numbered `only`, and returns the seconds spent in native code."""
         if self._process != os.getpid():  # the first run, here or in a forked child
             self._start()
         tasks = self.schedule.plan(counts, only)
-        self._latest[0] = self._arguments[0][0]
-        self._wake(threads)
-        start = time.perf_counter()
-        self._lead.call_with_addresses(*self._arguments[0], tasks, threads)
-        return time.perf_counter() - start
+        with self._turn:
+            self._latest[0] = self._arguments[0][0]
+            self._workers.wake(self, threads)
+            start = time.perf_counter()
+            self._lead.call_with_addresses(*self._arguments[0], tasks, threads)
+            return time.perf_counter() - start
+
+    def follow(self, thread: int) -> None:
+        """A worker's part in the runs, until it has been idle for a while."""
+        if thread < self._threads:
+            self._follow.call_with_addresses(*self._arguments[thread], 0, 0)
 
     def close(self) -> None:
-        self._closed = True
         if self._process == os.getpid():
-            self._wake(self._threads)
+            self._workers.close()
 
     def _start(self) -> None:
         self._state = system.allocate(_CLAIMS + _LINE * self._threads)
@@ -174,21 +179,9 @@ class Pool:
         self._arguments = [
             (*shared, index, each.ctypes.data, self._give_way) for index, each in enumerate(self._scratch)
         ]
-        self._alarms = [threading.Lock() for _ in range(1, self._threads)]  # unlocked means "there is work"
+        self._workers = workers = Workers.of_new_pool()
+        self._turn: contextlib.AbstractContextManager = (
+            workers if workers is Workers.shared else contextlib.nullcontext()
+        )
         self._process = os.getpid()  # before any worker starts: a second `_start` would free the state under it
-        for running, (alarm, arguments) in enumerate(zip(self._alarms, self._arguments[1:], strict=True), 1):
-            worker = threading.Thread(target=self._serve, args=(alarm, arguments), name="qcandle-worker", daemon=True)
-            try:
-                worker.start()
-            except RuntimeError as error:  # a limit on threads or memory; any number of workers can finish a run
-                log.warning("Running on %d of %d threads: %s. Lower --threads.", running, self._threads, error)
-                break
-
-    def _wake(self, threads: int) -> None:
-        for alarm in self._alarms[: threads - 1]:
-            if alarm.locked():
-                alarm.release()
-
-    def _serve(self, alarm: threading.Lock, arguments: tuple[int, ...]) -> None:
-        while alarm.acquire() and not self._closed:
-            self._follow.call_with_addresses(*arguments, 0, 0)
+        workers.start(self._threads)

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from qcandle.base.errors import SettingError
 from qcandle.base.report import log
 from qcandle.server.errors import ErrorForm, openai_error
-from qcandle.server.models import ServedModel
-from qcandle.server.protocols.work import Json, Work
+from qcandle.server.models import Models, ServedModel
+from qcandle.server.protocols.work import Json, Output, Work
 
 T = TypeVar("T")
 
@@ -75,6 +75,7 @@ class Body(Part):
     method: ClassVar[str] = "POST"  # the fields of a GET are those of its query
     limit: ClassVar[int] = BODY_LIMIT
     images_limit: ClassVar[int] = 0  # further bytes that images may take
+    image_pattern: ClassVar[re.Pattern[bytes]] = _IMAGE
     error_form: ClassVar[ErrorForm] = openai_error
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields, each with the values that ask for nothing
 
@@ -83,6 +84,11 @@ class Body(Part):
     @abstractmethod
     def prepare(self, model: ServedModel) -> Work:
         """It runs in a thread, and does not run the model."""
+
+    @classmethod
+    async def without_model(cls, payload: Payload, models: Models) -> Output | None:
+        """The answer to a small request that needs no loaded model, and no place in the queue."""
+        return None
 
     @classmethod
     def check_size(cls, size: int) -> None:
@@ -97,7 +103,9 @@ class Body(Part):
     @classmethod
     def fields(cls, payload: Payload) -> Json:
         excess = len(payload.content) - cls.limit
-        if excess > 0 and excess > sum(image.end() - image.start() for image in _IMAGE.finditer(payload.content)):
+        if excess > 0 and excess > sum(
+            image.end() - image.start() for image in cls.image_pattern.finditer(payload.content)
+        ):
             raise cls._too_large()
         try:
             fields = json.loads(payload.content)

@@ -13,6 +13,7 @@ from qcandle.base.errors import ContextError, QcandleError, SettingError
 from qcandle.server.models import ServedModel
 from qcandle.server.protocols.body import Body, List, Part
 from qcandle.server.protocols.work import Json, Output, Steps, Work, encode
+from qcandle.tasks.embedding import Embedder
 from qcandle.tasks.encoding import Encoder, Input
 
 MOST_INPUTS = 2048  # as at OpenAI
@@ -40,6 +41,15 @@ class EncodingBody(Body):
         return fitting
 
 
+def embedder_of(model: ServedModel, chat_route: str) -> Embedder:
+    if model.loaded.generates:  # no client may make the server hold its weights twice
+        raise QcandleError(
+            f"{model.name} is a language model, so use {chat_route}. Serve an embedding model for this "
+            "route, or get its vectors from `qcandle embed`."
+        )
+    return model.loaded.embedder
+
+
 class EmbeddingsBody(EncodingBody):
     input: str | _Ids | List[str | _Ids]
     encoding_format: Literal["float", "base64"] = "float"
@@ -47,14 +57,9 @@ class EmbeddingsBody(EncodingBody):
     prompt_name: str | None = None
 
     def prepare(self, model: ServedModel) -> Work:
-        if model.loaded.generates:  # no client may make the server hold its weights twice
-            raise QcandleError(
-                f"{model.name} is a language model, so use /v1/chat/completions. Serve an embedding model for this "
-                "route, or get its vectors from `qcandle embed`."
-            )
-        embedder, given = model.loaded.embedder, self.input
+        embedder, given = embedder_of(model, "/v1/chat/completions"), self.input
         texts: Any = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        _check_count("input", texts)
+        check_count("input", texts)
         dimensions = checked_number("dimensions", self.dimensions, int, 1, embedder.width, optional=True)
         inputs = self._fitting("input", embedder, embedder.inputs(texts, self.prompt_name))
         as_floats = self.encoding_format == "float"
@@ -67,7 +72,7 @@ class EmbeddingsBody(EncodingBody):
         def answer(results: list[str]) -> Output:  # encoding them all at once would hold the GIL for seconds
             return Output(f'{encode(_envelope(model, inputs))[:-1]},"data":[{",".join(results)}]}}'.encode())
 
-        return _steps(embedder.batches(inputs), entries(), answer)
+        return steps(embedder.batches(inputs), entries(), answer)
 
 
 class Document(Part):
@@ -94,7 +99,7 @@ class RerankBody(EncodingBody):
             self.top_n,
         )
         documents = [each if isinstance(each, str) else each.text for each in getattr(self, name)]
-        _check_count(name, documents)
+        check_count(name, documents)
         inputs = self._fitting(name, reranker, reranker.inputs(self.query, documents))
 
         def answer(scores: list[float]) -> Output:
@@ -107,10 +112,10 @@ class RerankBody(EncodingBody):
             ]
             return Output.of(_envelope(model, inputs) | {"results": results})
 
-        return _steps(reranker.batches(inputs), reranker.scores(inputs), answer)
+        return steps(reranker.batches(inputs), reranker.scores(inputs), answer)
 
 
-def _steps(
+def steps(
     batches: Iterable[list[Input]], results: Generator[Any, None, None], answer: Callable[[list[Any]], Output]
 ) -> Steps:
     """`results` has one for each input, computed a batch at a time as it is read."""
@@ -122,7 +127,7 @@ def _steps(
     yield answer(done)
 
 
-def _check_count(name: str, items: list[Any]) -> None:
+def check_count(name: str, items: list[Any]) -> None:
     if not items:
         raise SettingError(name, "must be a list with something in it.")
     if len(items) > MOST_INPUTS:

@@ -7,12 +7,13 @@ from qcandle.server.protocols.work import Json
 
 
 def describe(card: ModelCard, anthropic: bool) -> Json:
-    model = {"id": card.name, "object": "model", "created": card.created, "owned_by": "qcandle"}
-    inputs = ["audio"] if card.task == "transcribe" else ["text", "image"] if card.reads_images else ["text"]
-    model |= {"max_model_len": card.context, "task": card.task, "loaded": card.loaded, "input_modalities": inputs}
+    about, created = card.description, int(card.description.modified)
+    model = {"id": card.name, "object": "model", "created": created, "owned_by": "qcandle"}
+    inputs = ["audio"] if about.task == "transcribe" else ["text", "image"] if about.reads_images else ["text"]
+    model |= {"max_model_len": about.context, "task": about.task, "loaded": card.loaded, "input_modalities": inputs}
     if anthropic:
-        model |= {"type": "model", "display_name": card.name, "max_input_tokens": card.context, "lifecycle": "active"}
-        model["created_at"] = datetime.fromtimestamp(card.created, UTC).isoformat()
+        model |= {"type": "model", "display_name": card.name, "max_input_tokens": about.context, "lifecycle": "active"}
+        model["created_at"] = datetime.fromtimestamp(created, UTC).isoformat()
     return model
 
 
