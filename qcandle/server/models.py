@@ -23,7 +23,7 @@ class ModelCard:
     name: str
     description: Description
     loaded: bool = False
-    memory: int = 0  # bytes, if it is loaded
+    memory: int = 0  # bytes, if it is loaded, and not counted under another of its names
     expires: float = math.inf  # the Unix time at which it is unloaded, unless a request comes first
 
 

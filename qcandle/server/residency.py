@@ -130,7 +130,7 @@ class Residency:
                 self._retire(each)
         staying = self._by_dispensability()
         busy = [each for each in self._in_memory if each.users]
-        while len(staying) > 1 and not staying[0].users and not self._fit({*staying, *busy}):  # state has grown
+        while staying and not staying[0].users and not self._fit({*staying, *busy}):  # state has grown
             self._retire(staying.pop(0))
         for each in self._in_memory:
             if each.retired and not each.users and not each.closing:

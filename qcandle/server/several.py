@@ -57,6 +57,8 @@ class SeveralModels:
         card = ModelCard(offer.name, offer.description)
         if not (resident := self._residency.loaded(offer)):
             return card
+        if offer.name != resident.offer.name and any(each.name == resident.offer.name for each in self._offers):
+            return dataclasses.replace(card, loaded=True)
         expires = time.time() + (0 if resident.retired else resident.seconds_left)
         return dataclasses.replace(card, loaded=True, memory=resident.memory, expires=expires)
 

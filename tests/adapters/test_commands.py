@@ -22,6 +22,7 @@ from tests.support import files, oracles, tiny
 from tests.support.adapters import saved_adapter
 from tests.support.mock_hub import MockHub
 from tests.support.oracles import relative_error
+from tests.support.serving import serving
 
 SIZES = {"vocab_size": len(files.PIECES), "tie_word_embeddings": False}
 
@@ -79,6 +80,17 @@ def test_adapters_that_are_offered_share_the_weights_of_their_base(made, monkeyp
         for loaded, lora in ((second, None), (third, (made[1], 0.5))):
             with qcandle.load(made[0], "cpu", 1, lora=lora) as alone:
                 np.testing.assert_array_equal(loaded.engine.logits(tiny.TOKENS), alone.logits(tiny.TOKENS))
+
+
+def test_a_server_offers_adapters_as_models(made):
+    with serving(made[0], "--adapter", f"tuned={made[1]}", "-t", 1, "--device", "cpu") as server:
+        assert [(model.id, model.loaded) for model in server.client().models.list()] == [("base", True), ("tuned", False)]
+        for name, lora in (("tuned", made[1]), ("base", None)):
+            answer = server.post("/v1/completions", model=name, prompt=[5, 6], max_tokens=1, temperature=0, logprobs=0)[1]
+            with qcandle.load(made[0], "cpu", 1, lora=lora) as alone:
+                (expected,) = alone.generate([5, 6], max_tokens=1, temperature=0, logprobs=0).logprobs
+            assert answer["choices"][0]["logprobs"]["token_logprobs"] == [expected.logprob]
+        assert server.post("/v1/completions", model="tunde", prompt=[5])[0] == 404
 
 
 def test_the_ways_to_name_an_adapter(made, tmp_path):

@@ -48,10 +48,6 @@ def test_server(checkpoint, photo, expected):
     url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
     with serving(f"{checkpoint('qwen3.5').folder}:F32") as server:
         assert server.client().models.list().data[0].input_modalities == ["text", "image"]
-        with server.ollama() as client:
-            reply = client.generate("any", "What?", images=[photo], options={"temperature": 0, "num_predict": 12})
-        assert (reply.response, reply.prompt_eval_count) == (expected.content, expected.prompt_tokens)
-        assert server.post("/api/generate", prompt="What?", images=[str(photo)])[0] == 400
         for cached in (0, expected.prompt_tokens - 1):
             status, reply = ask(by_url(url))
             assert status == 200 and reply["choices"][0]["message"]["content"] == expected.content
@@ -66,6 +62,10 @@ def test_server(checkpoint, photo, expected):
             status, text, _ = server.fetch(route, body | {"model": "m"})
             usage = json.loads(text)["usage"]
             assert usage["input_tokens"] + usage.get("cache_read_input_tokens", 0) == expected.prompt_tokens
+        with server.ollama() as client:
+            reply = client.generate("any", "What?", images=[photo], options={"temperature": 0, "num_predict": 12})
+        assert (reply.response, reply.prompt_eval_count) == (expected.content, expected.prompt_tokens)
+        assert server.post("/api/generate", prompt="What?", images=[str(photo)])[0] == 400
         elsewhere = [str(photo), photo.as_uri(), f"http://127.0.0.1:{server.port}/health"]
         paths = [{"type": "image", key: str(photo)} for key in ("image", "path")]
         for part in [*map(by_url, elsewhere), *paths]:

@@ -56,7 +56,7 @@ class RunningBody(ListingBody):
             expiry = timestamp(min(card.expires, _NEVER))
             return {"size": card.memory, "expires_at": expiry, "context_length": card.description.context}
 
-        return {"models": [_entry(card) | running(card) for card in models.cards() if card.loaded]}
+        return {"models": [_entry(card) | running(card) for card in models.cards() if card.memory]}
 
 
 class ShowBody(ListingBody):
