@@ -1,4 +1,4 @@
-"""A time limit on requests that arrive only in part. uvicorn has one only between requests."""
+"""Time limits on clients that stall in the middle of a request or an answer. uvicorn has one only between requests."""
 
 import asyncio
 import json
@@ -8,11 +8,15 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from qcandle.server.errors import ErrorForm, Failure, openai_error
 from qcandle.server.routes import error_form
+from qcandle.server.usage import Usage
 
 TIMEOUT = 10.0
 """Seconds that a request may take to arrive."""
 LEAST_RATE = 1000
 """Each time that this many bytes arrive, a second that has been used is given back."""
+
+UNREAD_TIMEOUT = 30.0
+"""Seconds that a client may leave an answer unread, if that keeps a model loaded which should go."""
 
 _CHECKS = 20  # in the time limit
 
@@ -20,6 +24,7 @@ _CHECKS = 20  # in the time limit
 class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     _seconds_left: float
     _begun: bool  # whether any of the request has arrived
+    _unsent, _unread_seconds = 0, 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
@@ -46,6 +51,8 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
     def _check(self) -> None:
         cycle = self.cycle  # the latest request whose headers have arrived
+        if cycle and not cycle.response_complete:
+            self._check_reading(cycle.scope.get("usage"))
         if not cycle or cycle.response_complete or cycle.more_body:
             self._seconds_left -= TIMEOUT / _CHECKS
         if self._seconds_left > 0:
@@ -55,6 +62,12 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
                 form = error_form(cycle.scope) if cycle and not cycle.response_complete else openai_error
                 self.transport.write(_timeout_response(form))
             self.transport.close()
+
+    def _check_reading(self, usage: Usage | None) -> None:
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        self._unread_seconds = self._unread_seconds + TIMEOUT / _CHECKS if 0 < before == self._unsent else 0
+        if self._unread_seconds >= UNREAD_TIMEOUT and usage and usage.delays_unloading():
+            self.transport.abort()
 
 
 def _timeout_response(form: ErrorForm) -> bytes:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +33,7 @@ class ServedModel:
     def __init__(self, name: str, loaded: LoadedModel, changes: Mapping[str, Any]) -> None:
         self.name, self.loaded, self._changes = name, loaded, changes
         self._conversation: Conversation | None = None
+        self.retired: Callable[[], bool] = lambda: False  # it is unloaded as soon as its requests end
         self.load_seconds = 0.0  # that the request has waited for the model
         self.keep_alive: float | None = None  # a request may set the seconds for which the model stays when idle
         if loaded.generates:

@@ -106,6 +106,7 @@ class Residency:
                 raise copy.copy(resident.error) if resident.error else HTTPException(503, "The server is stopping.")
             model = copy.copy(resident.model)  # each request has its own name for it
             model.name, model.load_seconds = offer.name, time.perf_counter() - start
+            model.retired = lambda: resident.retired
             yield model
         finally:
             if model and model.keep_alive is not None:

@@ -55,7 +55,7 @@ class Service:
                 parsers = self._large_bodies if large else self._small_bodies
                 name = await _in_thread(parsers, kind.model_name, payload) if large else kind.model_name(payload)
                 model = await stack.enter_async_context(self.models.hold(name))
-                usage.model = model.name
+                usage.model, usage.delays_unloading = model.name, model.retired
                 work = await _in_thread(parsers, _prepare, kind, payload, model)
                 if not isinstance(work, Output | Generation):
                     work = await self._step(work, usage)

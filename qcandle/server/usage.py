@@ -1,5 +1,6 @@
 """What a request has cost, for its log line and the metrics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qcandle.api.conversation import Reply
@@ -14,6 +15,7 @@ class Usage:
     prompt_seconds: float = 0.0  # like the tokens, summed over the request's sequences
     generation_seconds: float = 0.0
     cancelled_sequences: int = 0
+    delays_unloading: Callable[[], bool] = lambda: False
 
     def add(self, reply: Reply) -> None:
         result = reply.job.so_far()

@@ -84,9 +84,14 @@ def test_adapters_that_are_offered_share_the_weights_of_their_base(made, monkeyp
 
 def test_a_server_offers_adapters_as_models(made):
     with serving(made[0], "--adapter", f"tuned={made[1]}", "-t", 1, "--device", "cpu") as server:
-        assert [(model.id, model.loaded) for model in server.client().models.list()] == [("base", True), ("tuned", False)]
+        assert [(model.id, model.loaded) for model in server.client().models.list()] == [
+            ("base", True),
+            ("tuned", False),
+        ]
         for name, lora in (("tuned", made[1]), ("base", None)):
-            answer = server.post("/v1/completions", model=name, prompt=[5, 6], max_tokens=1, temperature=0, logprobs=0)[1]
+            answer = server.post("/v1/completions", model=name, prompt=[5, 6], max_tokens=1, temperature=0, logprobs=0)[
+                1
+            ]
             with qcandle.load(made[0], "cpu", 1, lora=lora) as alone:
                 (expected,) = alone.generate([5, 6], max_tokens=1, temperature=0, logprobs=0).logprobs
             assert answer["choices"][0]["logprobs"]["token_logprobs"] == [expected.logprob]

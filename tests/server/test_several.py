@@ -188,6 +188,17 @@ def test_the_library_may_change_while_it_is_served(tmp_path, monkeypatch):
         assert server.stop() == 0 and "Traceback" not in "".join(server.log)
 
 
+def test_a_client_that_stops_reading_cannot_keep_a_model_loaded(tmp_path):
+    path = scripted_model(tmp_path / "long.gguf", ["\x01" * 200, "\x02" * 200], True, 10**5)
+    patch = "from qcandle.server import connection; connection.TIMEOUT, connection.UNREAD_TIMEOUT = 5, 0.2"
+    with serving(path, "-t", 1, "--keep-alive", "1h", patch=patch) as server:
+        body = {"prompt": ".", "raw": True, "logprobs": True, "top_logprobs": 20}
+        with contextlib.closing(server.send("/api/generate", body)):
+            server.wait_for(running_sequences=1)
+            assert server.post("/api/generate", keep_alive=0)[1]["done_reason"] == "unload"
+            assert server.logged("Unloaded long") and server.logged("/api/generate 499")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [(["--lora", "x"], "Use --adapter"), (["--adapter", "a=x"], "needs its base"), (["--memory", "8"], "such as 8GB")],
