@@ -54,6 +54,10 @@ def test_chat_through_pipes(scripted):
     assert succeed("chat", scripted, stdin="Où est 東京?\r\n".encode()) == f"{ANSWER}\n"
 
 
+def test_mapped_weights(scripted):
+    assert succeed("run", scripted, "-p", "x", "--mmap") == f"{ANSWER}\n"
+
+
 def test_a_schema(folder):
     (folder / "schema.json").write_text(json.dumps(SCHEMA))
     answer = succeed("chat", stored.MODEL, "-p", "Hello", "--json-schema", folder / "schema.json", "--seed", 0)
@@ -67,6 +71,7 @@ def test_serve(scripted):
         _, text, _ = server.fetch("/v1/chat/completions", {"messages": HELLO, "stream": True})
         events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
         assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == ANSWER
+        assert "javascript" in server.fetch("/page/app.js")[2]["Content-Type"]
         assert max(server.metrics().values()) > 0
         code, _, messages = attempt("serve", scripted, "--port", server.port)
         assert code == 1 and str(server.port) in messages
@@ -82,6 +87,7 @@ def test_the_cache(checkpoint, tmp_path, monkeypatch):
     assert str(tmp_path) in succeed("info")
     succeed("run", checkpoint, "--tokenizer", stored.MODEL, "-p", "Hello", "--max-tokens", 2)
     assert "models/checkpoint" in succeed("cache")
+    assert "checkpoint-Q8_0" in succeed("list")
     succeed("cache", "remove", "checkpoint")
     assert "models/" not in succeed("cache")
     succeed("cache", "clear")
