@@ -66,7 +66,7 @@ class ChoicesView(View):
             return encode(self._envelope | {"choices": choices, "usage": self._usage()}, depth).encode()
         chunks = [self._envelope | {"choices": [choice]} for choice in choices]
         if (ended := len(self._results) == self._choices) and self._stream_usage:
-            chunks.append(self._envelope | {"choices": [], "usage": self._usage()})
+            chunks.append(self._envelope | {"choices": [], "usage": self._usage(), "timings": self._timings()})
         return b"".join(_frame(chunk, depth) for chunk in chunks) + (_DONE if ended else b"")
 
     def write_failure(self, failure: Failure) -> bytes:
@@ -81,6 +81,12 @@ class ChoicesView(View):
 
     def _finish_reason(self, index: int) -> str | None:
         return self._results[index].finish_reason if index in self._results else None
+
+    def _timings(self) -> Json:
+        """Of the first choice, under llama-server's name. Its first token came with the prompt."""
+        result = self._results[0]
+        steps, seconds = result.completion_tokens - (result.finish_reason == "length"), result.generation_seconds
+        return {"predicted_per_second": steps / seconds if steps > 0 and seconds > 0 else 0}
 
     def _usage(self) -> Json:
         results = self._results.values()

@@ -41,16 +41,11 @@ export async function respond(conversation, model, answer, signal, onchange) {
     model.task === "complete"
       ? ["v1/completions", { prompt: messages.at(-1).content, max_tokens: 256 }]
       : ["v1/chat/completions", { messages: chatMessages({ settings, messages }), reasoning_effort: settings.reasoning_effort || undefined }];
-  let first;
-  for await (const { choices: [choice], usage } of stream(path, { model: model.id, ...input, ...sampling(settings) }, signal)) {
-    first ??= performance.now();
+  for await (const { choices: [choice], usage, timings } of stream(path, { model: model.id, ...input, ...sampling(settings) }, signal)) {
     answer.content += choice?.delta?.content ?? choice?.text ?? "";
     answer.reasoning += choice?.delta?.reasoning_content ?? "";
     if (choice?.finish_reason === "length") answer.ending = "reached the limit";
-    if (usage) {
-      answer.usage = usage;
-      answer.speed = (1000 * (usage.completion_tokens - 1)) / Math.max(performance.now() - first, 1);
-    }
+    if (usage) Object.assign(answer, { usage, speed: timings.predicted_per_second });
     onchange();
   }
 }
