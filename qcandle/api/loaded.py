@@ -35,6 +35,7 @@ from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from qcandle.api.staging import Staging
     from qcandle.models.whisper import Whisper
     from qcandle.tasks.transcription.transcriber import Transcriber
 
@@ -147,7 +148,10 @@ class LoadedModel:
             log.warning("%s is not meant to write text, so expect nonsense. Use it with %s.", self.name, self._use)
         engine, template = self._engines["decoder"], ChatTemplate(self.tokenizer, self.metadata, *self._template)
         template.image_reader = functools.partial(self.images.encoder, engine, self.tokenizer)
-        scheduler = Scheduler(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
+        kind: Callable[..., Scheduler] = Scheduler
+        if engine.stages > 1:
+            from qcandle.runtime.pipelining import PipelinedScheduler as kind
+        scheduler = kind(engine, self._parallel, Speculator(self.drafters) if self.drafters else None)
         start = self._family.start_token
         greedy = {} if start is None else {"general.sampling.temp": 0}  # T5's tasks have one answer
         defaults = self._preset.applied_to(SamplingSettings.recommended(greedy | self.metadata))
@@ -207,10 +211,12 @@ def load_model(
     mmproj: Location | None = None,
     called: str | None = None,
     lender: LoadedModel | None = None,
+    staging: "Staging | None" = None,
 ) -> LoadedModel:
     """The arguments are those of `qcandle.load`.
 
     Messages use the name that it is `called`. On the CPU, the weights that it shares with a `lender` are held once.
+    With `staging`, the layers run elsewhere.
     """
     parallel = checked_number("parallel", parallel, int, 1)
     threads = checked_threads(threads)  # a conversion uses them too
@@ -228,6 +234,10 @@ def load_model(
 
     def start(name: str) -> Engine:
         built = (program, length) if name == main else models.build(file, length, name)
+        if staging:
+            opening = {"lora": lora, "tokenizer": tokenizer, "norm_eps": norm_eps, "rope_base": rope_base}
+            placement = {"kv_type": kv_type, "gpu_layers": gpu_layers, "mmap": mmap}
+            return staging.engine(model, opening, placement, file, name, *built)
         return create_engine(
             *built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap,
             cpu_program=with_hidden(program) if mtp and name == main else None, lender=lenders.get(name),

@@ -7,6 +7,14 @@ from collections.abc import Iterator
 class QcandleError(Exception):
     """Base of every error that bad input causes. Its message gives the cause and the remedy."""
 
+    def __reduce__(self) -> tuple:
+        """So that it can cross to another process, whatever arguments its class takes."""
+        return _restored, (type(self), self.args), self.__dict__
+
+
+def _restored(kind: type[QcandleError], arguments: tuple) -> QcandleError:
+    return kind.__new__(kind, *arguments)
+
 
 class SettingError(QcandleError):
     """An error that one named setting or request field causes."""
@@ -38,6 +46,14 @@ class NonFiniteError(QcandleError):
 
 class OutOfMemoryError(QcandleError):
     """The state of one request, such as its KV cache, does not fit in memory. Other requests are not affected."""
+
+
+class UnavailableError(QcandleError):
+    """A worker that the model needs has stopped, or cannot start. The request is not at fault."""
+
+
+class StateLostError(UnavailableError):
+    """A stage has stopped, and the state of every sequence went with it."""
 
 
 @contextlib.contextmanager

@@ -128,7 +128,7 @@ class Backend(Protocol):
     def fillers(self) -> Sequence["Backend"]:
         """Between them they run `program.fill`, and write into `blocks`."""
 
-    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+    def run(self, batch: Batch) -> Mapping[str, np.ndarray]:
         """The program's outputs, as new float32 [rows, width] arrays."""
 
     def close(self) -> None: ...

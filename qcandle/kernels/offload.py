@@ -1,5 +1,8 @@
 """One program on several backends, each with a run of its layers."""
 
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
 import numpy as np
 
 from qcandle.kernels.backend import Backend, Batch, BlockStorage
@@ -9,10 +12,17 @@ from qcandle.program.state import Group, StateLayout
 _TYPICAL_LENGTH = 4096
 
 
+class Part(Protocol):
+    layout: StateLayout
+
+    @property
+    def blocks(self) -> BlockStorage: ...
+
+
 class SplitBlocks:
     """A block has one id, and a part on each backend that has layers of its group."""
 
-    def __init__(self, parts: list[Backend], layout: StateLayout) -> None:
+    def __init__(self, parts: Sequence[Part], layout: StateLayout) -> None:
         self._parts, self._layout = [part for part in parts if part.layout.block_bytes], layout
         self._holders: dict[int, list[BlockStorage]] = {}
 
@@ -49,8 +59,8 @@ class SplitBackend:
         self.fillers = [filler for part in parts for filler in part.fillers]
         self.max_tokens = min(part.max_tokens for part in parts)
 
-    def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        values = dict(batch.inputs)
+    def run(self, batch: Batch) -> Mapping[str, np.ndarray]:
+        values = batch.inputs
         for part in self._parts:
             values = part.run(Batch(batch.spans, values))
         return values

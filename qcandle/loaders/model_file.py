@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qcandle.base import cache
 from qcandle.quant.tensor import Tensor
 
 Metadata = dict[str, Any]
@@ -26,6 +27,15 @@ class ModelFile:
         """The size of the files that the tensors are in, or of the tensors if they are in none."""
         sizes = {origin.path: origin.size for tensor in self.tensors.values() if (origin := tensor.origin)}
         return sum(sizes.values()) or sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def fingerprint(self) -> str:
+        """Equal for copies of a model. It covers the settings, and each tensor's type, shape and first row."""
+        settings = sorted((key, str(value)) for key, value in self.metadata.items() if not isinstance(value, list))
+        parts: list[str | bytes] = [repr(settings)]
+        for name, tensor in sorted(self.tensors.items()):
+            parts += [f"{name} {tensor.format.name} {tensor.shape}", tensor.read(0, min(1, tensor.rows)).tobytes()]
+            tensor.release(0, min(1, tensor.rows))
+        return cache.digest(*parts)
 
     def shares_tokens(self, other: "ModelFile") -> bool:
         """Models of one family, and the files of two converters, may differ in padding and a few control tokens."""

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qcandle.base import report, system
 from qcandle.base.checks import checked_number, checked_threads
@@ -34,10 +34,12 @@ def share_cpu_threads() -> None:
 
 
 def _on_cpu(
-    program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None, lender: Engine | None
-) -> Backend:
+    program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None, lender: Engine | None,
+    whole: Program | None = None,
+) -> Backend:  # fmt: skip
     """By default the weights are mapped only if they do not fit."""
-    from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
+    from qcandle.jit import isa
+    from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend, uses_words
 
     holder = lender.backend if lender and isinstance(lender.backend, CpuBackend) else None
     lent = sum(matrix.nbytes for matrix in holder.lend(program)) if holder else 0
@@ -49,8 +51,9 @@ def _on_cpu(
         raise QcandleError(f"{shortage} {remedy} other programs, or use a smaller model or quantization.")
     if mmap is None and needed > free:
         report.log.warning("%s It runs from mapped pages, and waits for the disk where they were evicted.", shortage)
-    batch = _batch_size(program, context, MAX_TOKENS)
-    return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free, lender=holder)
+    batch = _batch_size(whole or program, context, MAX_TOKENS)
+    words = uses_words(whole, isa.current()) if whole else None
+    return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free, words=words, lender=holder)
 
 
 def open_gpu(index: int = 0) -> "Device":
@@ -126,7 +129,13 @@ def check_device(device: str, gpu_layers: int | None) -> None:
         raise QcandleError("--gpu-layers needs a GPU, but the device is cpu. Use --device cuda.")
 
 
-def create_engine(
+def create_engine(program: Program, context: int, **placement: Any) -> Engine:
+    """`placement` is for `create_backend`."""
+    backend = create_backend(program, context, **placement)
+    return Engine(backend.program, backend, context)
+
+
+def create_backend(
     program: Program,
     context: int,
     *,
@@ -137,10 +146,12 @@ def create_engine(
     mmap: bool | None = None,
     cpu_program: Program | None = None,
     lender: Engine | None = None,
-) -> Engine:
+    whole: Program | None = None,
+) -> Backend:
     """`device` is auto, cpu, cuda[:N], or numpy for the reference backend. With no GPU, any `cpu_program` is run.
 
-    On the CPU, the matrices that a `lender` holds are not loaded again.
+    On the CPU, the matrices that a `lender` holds are not loaded again. If `program` is a range of layers, it gets
+    the arithmetic and the batch size that the `whole` would.
     """
     threads, gpu_layers = checked_threads(threads), checked_number("gpu_layers", gpu_layers, int, 0, optional=True)
     if kv_type not in KV_TYPES:
@@ -151,16 +162,17 @@ def create_engine(
     if device == "numpy":
         from qcandle.kernels.reference import ReferenceBackend
 
-        return Engine(program, ReferenceBackend(program, kv_type, _batch_size(program, context, 512)), context)
+        return ReferenceBackend(program, kv_type, _batch_size(whole or program, context, 512))
     if device == "cpu" or gpu_layers == 0:
         gpu = None
     elif device == "auto" and not gpu_layers:
         gpu = _checked_gpu()
     else:
         gpu = open_gpu(int(device.partition(":")[2] or 0))
-    on_cpu = functools.partial(_on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap, lender=lender)
-    backend = _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(cpu_program or program)
-    return Engine(backend.program, backend, context)
+    on_cpu = functools.partial(
+        _on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap, lender=lender, whole=whole
+    )
+    return _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(cpu_program or program)
 
 
 def create_companion(program: Program, model: Engine) -> Engine:

@@ -3,7 +3,7 @@
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -53,8 +53,14 @@ class Feed:
         return replace(self, tokens=tokens, outputs=outputs, rollback=rollback, inputs=inputs, extra=extra)
 
 
+Step = tuple[list[tuple[int, int, int]], list[Feed], Mapping[str, np.ndarray]]
+"""One of `Engine._batches`, its parts as feeds, and its outputs."""
+
+
 class Engine:
     """Thread-safe, but each sequence belongs to one caller at a time. `lock` also guards `store`."""
+
+    stages = 1  # steps that can run at once
 
     def __init__(self, program: Program, backend: Backend, context: int) -> None:
         tables = [op for op in program.ops if isinstance(op, Embed)]
@@ -89,24 +95,39 @@ class Engine:
         After an error or interruption each sequence holds the batches that finished, as far as it has their state. If
         the main output is not finite, the sequences that it belongs to are emptied, and `NonFiniteError` is raised.
         """
+        feeds = self._prepared(feeds)
+        return self._results(feeds, self._steps(feeds), progress)
+
+    def _prepared(self, feeds: list[Feed]) -> list[Feed]:
         feeds = [self._checked(feed) for feed in feeds]
         if self.encoded_width:
             self._give_fixed_state([feed for feed in feeds if not feed.sequence.fixed])
-        results, broken = self._outputs(feeds, progress)
+        return feeds
+
+    def _steps(self, feeds: list[Feed]) -> Iterator[Step]:
+        for batch in self._batches(feeds):
+            parts = [feeds[index].part(start, stop) for index, start, stop in batch]
+            yield batch, parts, self._run(parts)
+
+    def _results(
+        self, feeds: list[Feed], steps: Iterable[Step], progress: Callable[[float], None] | None
+    ) -> list[Outputs]:
+        results, broken = self._outputs(feeds, steps, progress)
         for index in broken:
             feeds[index].sequence.clear()
         if broken:
             raise NonFiniteError
         return [each or {n: np.empty((0, v.width), np.float32) for n, v in self.outputs.items()} for each in results]
 
-    def _outputs(self, feeds: list[Feed], progress: Callable[[float], None] | None) -> tuple[list[Outputs], set[int]]:
+    def _outputs(
+        self, feeds: list[Feed], steps: Iterable[Step], progress: Callable[[float], None] | None
+    ) -> tuple[list[Outputs], set[int]]:
         """Also the indices of the feeds whose main output is not finite."""
         declared = self.outputs
         results: list[Outputs] = [{} for _ in feeds]
         broken, main = set(), next(iter(declared))
-        for batch in self._batches(feeds):
-            parts = [feeds[index].part(start, stop) for index, start, stop in batch]
-            for name, rows in self._run(parts).items():
+        for batch, parts, outputs in steps:
+            for name, rows in outputs.items():
                 for (index, _, stop), part in zip(batch, parts, strict=True):
                     whole = feeds[index]
                     count, total = part.rows(declared[name]), whole.rows(declared[name])
@@ -114,6 +135,7 @@ class Engine:
                     _place(results[index], name, own, total, total - (len(whole.tokens) - stop))
                     if name == main and not np.isfinite(own).all():
                         broken.add(index)
+            del outputs  # or two batches of logits would be held at once
             if progress:
                 progress(sum(len(part.tokens) for part in parts))
         return results, broken
@@ -150,9 +172,10 @@ class Engine:
                 for key, feed in feeds.items():
                     states[key] = FixedState(key, len(feed.tokens), [])
                     states[key].pages += (self.store.allocate(FIXED) for _ in range(0, len(feed.tokens), PAGE))
-                outputs = encoder._outputs(list(feeds.values()), None)[0]  # any NaN shows in its own sequence's logits
+                new = list(feeds.values())
+                outputs = encoder._outputs(new, encoder._steps(new), None)[0]  # a NaN shows in its sequence's logits
                 rows = [next(iter(each.values())) for each in outputs]
-                self._fill([states[key] for key in feeds], list(feeds.values()), rows)
+                self._fill([states[key] for key in feeds], new, rows)
             except BaseException:
                 for key in feeds.keys() & states.keys():  # a traceback must not hold the blocks
                     states[key].pages.clear()
@@ -242,7 +265,7 @@ class Engine:
                 start, room = stop, room - (stop - start)
         return batches
 
-    def _run(self, feeds: list[Feed]) -> Outputs:
+    def _run(self, feeds: list[Feed]) -> Mapping[str, np.ndarray]:
         inputs = {name: np.concatenate([feed.inputs[name] for feed in feeds]) for name in self.inputs}
         for feed in feeds:
             self.encode_images(feed)

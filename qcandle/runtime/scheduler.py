@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from qcandle.base import system
 from qcandle.base.errors import NonFiniteError, OutOfMemoryError, QcandleError
 from qcandle.program.state import PAGE
@@ -66,10 +68,11 @@ class Scheduler:
 
     def _step(self) -> None:
         self._retire()
-        for request in self.running:  # drops rejected draft tokens, and what an interrupted step left
+        for request in self._free_to_step():  # drops rejected draft tokens, and what an interrupted step left
             request.sequence.truncate(request.first_output)
         self._admit()
-        active = [each for each in self.running if not (each.paused or each.done or each in self._followers)]
+        free = self._free_to_step()
+        active = [each for each in free if not (each.paused or each.done or each in self._followers)]
         feeds = {request: self._feed(request, count) for request, count in self._shares(active).items() if count}
         for request, feed in feeds.items():
             if self._speculator and not request.frugal:
@@ -79,6 +82,9 @@ class Scheduler:
         else:
             self._run(feeds)
         self._retire()
+
+    def _free_to_step(self) -> list[Request]:
+        return self.running
 
     def _shares(self, active: list[Request]) -> dict[Request, int]:
         """Tokens for each. The oldest prompt is sure of half the chunk; the rest goes to the shortest first."""
@@ -116,22 +122,31 @@ class Scheduler:
         speculator.observe(len(draft), request.tokens[length:], store.held > held)
 
     def _run(self, feeds: dict[Request, Feed]) -> None:
+        self._encode_images(feeds)
+        try:
+            results = self._engine.step(list(feeds.values()))
+        except OutOfMemoryError as error:
+            self._make_room(error, list(feeds))
+        except Exception as error:
+            self._fail(feeds, error)
+        else:
+            self._advance(feeds, results)
+
+    def _encode_images(self, feeds: dict[Request, Feed]) -> None:
+        """Takes out the feeds for which that fails."""
         for request, feed in list(feeds.items()):
             try:
                 self._engine.encode_images(feed)
             except Exception as error:
                 request.fail(error)
                 del feeds[request]
-        try:
-            results = self._engine.step(list(feeds.values()))
-        except OutOfMemoryError as error:
-            self._make_room(error, list(feeds))
-            return
-        except Exception as error:
-            for request in feeds:
-                if not (isinstance(error, NonFiniteError) and request.sequence.tokens):
-                    request.fail(error)
-            return
+
+    def _fail(self, feeds: dict[Request, Feed], error: Exception) -> None:
+        for request in feeds:
+            if not (isinstance(error, NonFiniteError) and request.sequence.tokens):
+                request.fail(error)
+
+    def _advance(self, feeds: dict[Request, Feed], results: list[np.ndarray]) -> None:
         for (request, feed), rows in zip(feeds.items(), results, strict=True):
             try:
                 request.advance(rows, feed.tokens[len(feed.tokens) - len(rows) + 1 :])

@@ -15,6 +15,7 @@ class Block:
 
     id: int
     size: int
+    lost: bool = False  # its contents went with a stage that stopped
 
 
 @dataclass(eq=False)

@@ -82,6 +82,13 @@ class StateStore:
         self._room = None
         return self.held < before or any(others)
 
+    def mark_lost(self) -> None:
+        """For when the storage no longer has what any block held."""
+        self.prefixes.clear()
+        for block in (lease() for lease in self._leases.values()):
+            if block:
+                block.lost = True
+
     def close(self) -> None:
         self.prefixes.clear()
         self._storage = None

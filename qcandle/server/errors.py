@@ -6,12 +6,19 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from qcandle.base.errors import ContextError, NonFiniteError, OutOfMemoryError, QcandleError, SettingError
+from qcandle.base.errors import (
+    ContextError,
+    NonFiniteError,
+    OutOfMemoryError,
+    QcandleError,
+    SettingError,
+    UnavailableError,
+)
 from qcandle.base.report import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error", 413: "request_too_large"}
-_CODES = {ContextError: "context_length_exceeded", OutOfMemoryError: "out_of_memory"}
+_CODES = {ContextError: "context_length_exceeded", OutOfMemoryError: "out_of_memory", UnavailableError: "unavailable"}
 
 
 class LoadError(QcandleError):
@@ -34,6 +41,8 @@ class Failure:
             log.warning("%s", message)
         elif isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
+        elif isinstance(error, UnavailableError):
+            status, message = 503, str(error)
         elif isinstance(error, QcandleError):
             status, message = 500 if isinstance(error, NonFiniteError | LoadError) else 400, str(error)
         else:

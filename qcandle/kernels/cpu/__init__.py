@@ -23,7 +23,7 @@ from qcandle.quant.tensor import FirstRows, Tensor
 MAX_TOKENS = 256
 
 
-def _uses_words(program: Program, instructions: isa.Isa) -> bool:
+def uses_words(program: Program, instructions: isa.Isa) -> bool:
     """x86 multiplies int16 twice as fast as float32. An F32 model is a reference, and keeps to numpy's arithmetic."""
     return instructions.family == "x86" and any(matrix.format is not F32 for matrix in program.matrices)
 
@@ -38,7 +38,7 @@ class CpuBackend:
         """The matrices that a `lender` holds are not loaded again."""
         self.isa, self.threads, self.max_tokens = isa.current(), threads or system.default_threads(), max_tokens
         self.timings: dict[tuple[Op, str], float] | None = None  # set it to {} to run and time steps one by one
-        words = _uses_words(program, self.isa) if words is None else words
+        words = uses_words(program, self.isa) if words is None else words
         self.program, self.layout = program, StateLayout(program.states, kv_type, words=words)
         self.blocks, self._lookups = Blocks(self.layout), program.lookups
         lent, self.mapped = lender.lend(program) if lender else {}, mapped
