@@ -50,6 +50,24 @@ def file_pieces(path: PathName) -> Iterator[str]:
         raise QcandleError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from None
 
 
+def file_lines(path: PathName, longest: int) -> Iterator[str]:
+    """For files of records, where one line must not spoil the others. Lines have no line ends.
+
+    A byte that is not UTF-8 becomes a lone surrogate. A line is cut after `longest` + 1 characters.
+    """
+    with open(path, "rb") as file:
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
+        try:
+            while line := text.readline(longest + 1):
+                yield line.removesuffix("\n")
+                while line and not line.endswith("\n"):
+                    line = text.readline(_BLOCK)
+        except UnicodeDecodeError as error:
+            raise QcandleError(
+                f"{path} is not {error.encoding.upper()} text throughout. Convert it to UTF-8."
+            ) from None
+
+
 def read_stream(stream: BinaryIO, name: object) -> str:
     return "".join(stream_pieces(stream, name))
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "embed": "turn texts into vectors",
     "transcribe": "turn speech into text or subtitles",
     "serve": "serve an OpenAI-compatible HTTP API",
+    "batch": "answer a file of requests in OpenAI's batch format",
     "pull": "download a model, and convert it if it needs that",
     "list": "list the models on this machine",
     "rm": "remove downloaded or converted models",

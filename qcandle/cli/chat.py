@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_generation_options(parser)
     options.add_template_options(parser)
     options.add_model_options(parser)
+    options.add_cluster_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

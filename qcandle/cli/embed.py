@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-name", metavar="NAME", help="put the model's prompt of this name, such as query, before each text")
     add("-o", "--output", type=Path, metavar="OUT.npy", help="a float32 matrix (default: JSON Lines, printed)")
     options.add_model_options(parser)
+    options.add_cluster_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

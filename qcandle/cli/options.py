@@ -14,6 +14,7 @@ from qcandle.base.text_files import json_value, read_stream, read_text
 
 if TYPE_CHECKING:
     from qcandle.api.loaded import LoadedModel
+    from qcandle.cluster.job import Job
 
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
@@ -104,10 +105,31 @@ def add_template_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cluster_options(parser: argparse.ArgumentParser, replicas: bool = False) -> None:
+    add = parser.add_argument_group("several machines", "These need the ray extra.").add_argument
+    add("--ray", metavar="local|ADDRESS", help="a Ray cluster's HOST:PORT, or local to start one on this machine")
+    add("--stages", type=int, metavar="N", help="split the model's layers over N workers")
+    if replicas:
+        add("--replicas", type=int, metavar="N", help="copies of the model (default: one for each node)")
+
+
+def cluster_job(args: argparse.Namespace, model: str) -> "Job | None":
+    """What the flags ask of Ray, if anything. Nothing is started yet."""
+    ray, stages, replicas = (getattr(args, name, None) for name in ("ray", "stages", "replicas"))
+    if ray is None and stages in (None, 1) and replicas is None:
+        return None
+    if stages is None and "replicas" not in args:
+        raise QcandleError("This command uses --ray only to split the model. Add --stages N.")
+    from qcandle.cluster.job import Job
+
+    return Job.checked("local" if ray is None else ray, model, load_options(args), stages, replicas)
+
+
 def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
     from qcandle.api import loaded
 
-    return loaded.load_model(model, **load_options(args))
+    job = cluster_job(args, model)
+    return job.load() if job else loaded.load_model(model, **load_options(args))
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", type=options.text_argument, metavar="TEXT", help=summary)
     options.add_generation_options(parser)
     options.add_model_options(parser)
+    options.add_cluster_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

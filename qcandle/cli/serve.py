@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_generation_options(parser, schema=False)
     options.add_template_options(parser)
     options.add_model_options(parser)
+    options.add_cluster_options(parser, replicas=True)
 
 
 def _api_key(flag: str | None) -> str | None:
@@ -70,8 +71,18 @@ def run(args: argparse.Namespace) -> None:
 
     changes, queue = options.setting_changes(args), checked_number("--queue", args.queue, int, 0)
     access = Access(_api_key(args.api_key), [url.rstrip("/") for url in args.allow_origin])
+    if (job := options.cluster_job(args, (*args.models, "")[0])) and not _one_model(args):
+        raise QcandleError("On Ray, a server has one model, which stays loaded. Give one, and no flags for several.")
+    if job and job.replicated:
+        with hosting.listen(args.host, args.port) as listener, job.served(changes, queue, listener) as service:
+            hosting.serve(listener, service, access)
+        return
     with hosting.listen(args.host, args.port) as listener, _models(args, changes) as models:
         hosting.serve(listener, Service(models, args.parallel, queue), access)
+
+
+def _one_model(args: argparse.Namespace) -> bool:
+    return len(set(args.models)) == 1 and not args.adapter and args.memory is None and args.keep_alive is None
 
 
 @contextlib.contextmanager
@@ -79,7 +90,7 @@ def _models(args: argparse.Namespace, changes: dict[str, Any]) -> "Iterator[Mode
     from qcandle.server.models import OneModel, ServedModel
 
     given = list(dict.fromkeys(args.models))
-    if len(given) == 1 and not args.adapter and args.memory is None and args.keep_alive is None:
+    if _one_model(args):
         with options.load_model(args, given[0]) as model:
             yield OneModel(ServedModel(model.name, model, changes))
         return

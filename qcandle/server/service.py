@@ -53,10 +53,10 @@ class Service:
             stack.callback(self.metrics.record, usage)
             with self.admission.reservation():
                 parsers = self._large_bodies if large else self._small_bodies
-                name = await _in_thread(parsers, kind.model_name, payload) if large else kind.model_name(payload)
+                name = await in_thread(parsers, kind.model_name, payload) if large else kind.model_name(payload)
                 model = await stack.enter_async_context(self.models.hold(name))
                 usage.model, usage.delays_unloading = model.name, model.retired
-                work = await _in_thread(parsers, _prepare, kind, payload, model)
+                work = await in_thread(parsers, _prepare, kind, payload, model)
                 if not isinstance(work, Output | Generation):
                     work = await self._step(work, usage)
             if isinstance(work, Output):
@@ -93,7 +93,7 @@ class Service:
         with contextlib.closing(steps):
             while True:
                 self.admission.check_running()
-                if isinstance(result := await _in_thread(self._stepper, step), Output):
+                if isinstance(result := await in_thread(self._stepper, step), Output):
                     return result
                 usage.prompt_tokens += result
 
@@ -103,7 +103,7 @@ class Service:
             async with contextlib.aclosing(model.conversation.run(work.replies, stream=view.stream)) as batches:
                 async for batch in batches:
                     few = _logprobs(batch) <= _FEW_LOGPROBS
-                    yield view.write(batch) if few else await _in_thread(self._small_bodies, view.write, batch)
+                    yield view.write(batch) if few else await in_thread(self._small_bodies, view.write, batch)
         finally:
             for reply in work.replies:
                 usage.add(reply)
@@ -117,7 +117,7 @@ def _logprobs(batch: Batch) -> int:
     return sum(len(event.entries) for _, event in batch if isinstance(event, Logprobs | PromptLogprobs))
 
 
-async def _in_thread(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:
+async def in_thread(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:
     """A cancelled caller waits for a call that has begun, since that is still using the model."""
     future = threads.submit(function, *arguments)
     try:

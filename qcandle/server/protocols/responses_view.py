@@ -13,6 +13,7 @@ from qcandle.server.protocols.work import Json, TypedEventView, new_id
 CUSTOM_ARGUMENT = "input"
 """A custom tool is shown to the model as a function of this one string."""
 
+_LAST_NUMBER = (1 << 31) - 1  # of an event that is written before its place is known
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
@@ -40,6 +41,10 @@ class ResponseView(TypedEventView):
         events = list(self._begin())
         self.whole |= {"status": "failed", "error": {"code": "server_error", "message": failure.message}}
         return self._frames([*events, {"type": "response.failed", "response": self.whole}])
+
+    def write_loss(self, failure: Failure) -> bytes:
+        failed = self.whole | {"status": "failed", "error": {"code": "server_error", "message": failure.message}}
+        return super()._frames([{"type": "response.failed", "response": failed, "sequence_number": _LAST_NUMBER}])
 
     def _frames(self, events: Iterable[Json]) -> bytes:
         return super()._frames(event | {"sequence_number": next(self._numbers)} for event in events)

@@ -58,6 +58,10 @@ class View(ABC):
     def write_failure(self, failure: Failure) -> bytes:
         """The end of a stream that has begun."""
 
+    def write_loss(self, failure: Failure) -> bytes:
+        """An end that fits after any chunk, for another process to send if this one dies. It changes nothing."""
+        return self.write_failure(failure)
+
 
 class TypedEventView(View):
     """For protocols that have one reply, and stream it as named server-sent events that build up `whole`."""
