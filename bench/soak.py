@@ -1,4 +1,4 @@
-"""Mixed requests to every route of `qcandle serve`, on tiny models. Run it from the checkout, with the `test` extra.
+"""Mixed requests to the routes of `qcandle serve`, on tiny models. Run it from the checkout, with the `test` extra.
 
 python -m bench.soak [--requests 100000]
 
@@ -59,6 +59,7 @@ def valid_request(chance):
             (MESSAGES, chat | {"messages": used, "system": [{"type": "text", "text": text}]}, 200),
             (MESSAGES + "/count_tokens", {"messages": used} | tools, 200),
             ("/v1/embeddings", {"input": [text, "x"]}, 400),
+            ("/v1/audio/transcriptions", {"file": text}, 400),
             ("/v1/rerank", {"query": text, "documents": ["x"]}, 400),
             ("/tokenize", {"content": text, "with_pieces": True, f"field {chance.random()}": 1}, 200),
             ("/detokenize", {"tokens": chance.choices(range(259), k=9)}, 200),
