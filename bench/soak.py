@@ -44,6 +44,7 @@ def valid_request(chance):
     use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "weather", "input": {}}]}
     used = [user, use, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": text}]}]
     tools = {"tools": [{"name": "weather", "input_schema": CITY}], "thinking": {"type": "adaptive"}}
+    ollama = {"options": {"num_predict": chat["max_tokens"]}} | stream
     return chance.choice(
         [
             (CHAT, chat | {"n": 2, "logprobs": True, "top_logprobs": 2}, 200),
@@ -60,6 +61,11 @@ def valid_request(chance):
             (MESSAGES + "/count_tokens", {"messages": used} | tools, 200),
             ("/v1/embeddings", {"input": [text, "x"]}, 400),
             ("/v1/audio/transcriptions", {"file": text}, 400),
+            ("/api/chat", {"model": "any", "messages": [user]} | ollama, 200),
+            ("/api/generate", {"model": "any", "prompt": text} | ollama, 200),
+            ("/api/embed", {"model": "any", "input": text}, 400),
+            ("/api/show", {"model": "any"}, 200),
+            (chance.choice(["/api/tags", "/api/ps", "/api/version"]), None, 200),
             ("/v1/rerank", {"query": text, "documents": ["x"]}, 400),
             ("/tokenize", {"content": text, "with_pieces": True, f"field {chance.random()}": 1}, 200),
             ("/detokenize", {"tokens": chance.choices(range(259), k=9)}, 200),
@@ -89,7 +95,7 @@ class Client(threading.local):
         chance = random.Random(number)
         path, body, status = valid_request(chance)
         server, kind = self._servers[0], chance.choices(["valid", "damaged", "cut off", "dropped"], [14, 4, 1, 1])[0]
-        if path == "/v1/embeddings" and chance.random() < 0.9:
+        if "/embed" in path and chance.random() < 0.9:
             server, status = self._servers[1], 200
         content, expected = body and json.dumps(body).encode(), {status}
         if not body:
