@@ -21,13 +21,14 @@ class Recipe:
     seed: int | None = None
     target_size: int | None = None
     bits: float | None = None
+    calibration_audio: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         checked_number("calibration_tokens", self.calibration_tokens, int, LEAST_TOKENS, 1 << 24, optional=True)
         checked_number("seed", self.seed, int, 0, (1 << 64) - 1, optional=True)
         checked_number("target_size", self.target_size, int, 1, 10**15, optional=True)
         checked_number("bits", self.bits, float, 1, 32, optional=True)
-        for path in (self.imatrix, self.calibration_text):
+        for path in (self.imatrix, self.calibration_text, self.calibration_audio):
             if path is not None and not isinstance(path, str | os.PathLike):
                 raise QcandleError(f"{path!r:.80} is not a path. Give the name of a file.")
         if self.target_size and self.bits:
@@ -50,4 +51,4 @@ class Recipe:
 
     @property
     def calibrates(self) -> bool:
-        return bool(self.calibrate or self.calibration_text is not None or self.budget)
+        return bool(self.calibrate or self.budget) or (self.calibration_text, self.calibration_audio) != (None, None)

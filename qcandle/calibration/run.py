@@ -103,3 +103,10 @@ class Calibration:
         tokens = self._chunks
         self.__dict__.pop("_proxy", None)
         return layers.quantize(self._file, plan, tokens, self._workers, Spool(self._folder))
+
+    def quantize_all(self, plans: list[Plan]) -> list[tuple[dict[str, Tensor], ChannelScales]]:
+        return [self.quantize(plan) for plan in plans]
+
+    def finish(self) -> None:
+        """Once the results are written."""
+        self.__dict__.pop("_chunks", None)
