@@ -77,11 +77,12 @@ def _checked_gpu() -> "Device | None":
     """The GPU that `auto` may use. Without CuPy nobody has asked for one, so nothing is said."""
     if not importlib.util.find_spec("cupy"):
         return None
-    from qcandle.kernels.cuda import self_check
+    from qcandle.kernels.cuda import CudaBackend
+    from qcandle.kernels.gpu import self_check
 
     try:
         gpu = open_gpu()
-        self_check.check(gpu)
+        self_check.check(CudaBackend, gpu)
     except (QcandleError, RuntimeError, OSError, ImportError) as error:
         report.log.warning("Using the CPU, because the GPU failed its check: %s", error)
         return None
@@ -93,8 +94,9 @@ def _on_gpu(
     on_cpu: Callable[[Program], Backend],
 ) -> Backend:  # fmt: skip
     """The last `layers` layers and the output matrix go to the GPU; by default as many as fit."""
-    from qcandle.kernels.cuda import MAX_TOKENS, CudaBackend, memory_needed
-    from qcandle.kernels.cuda.device import GpuMemoryError
+    from qcandle.kernels.cuda import CudaBackend
+    from qcandle.kernels.gpu.backend import MAX_TOKENS
+    from qcandle.kernels.gpu.device import GpuMemoryError
     from qcandle.kernels.offload import SplitBackend
 
     total, free, batch = max(program.layers, 1), gpu.free_memory(), _batch_size(program, context, MAX_TOKENS)
@@ -102,7 +104,7 @@ def _on_gpu(
 
     def needed(count: int) -> int:
         part = program if count >= total else program.split(total - count)[1]
-        return memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type, batch) + HEADROOM
+        return CudaBackend.memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type, batch) + HEADROOM
 
     if layers is None:
         layers = next(count for count in counts if not count or needed(count) <= free)

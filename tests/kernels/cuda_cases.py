@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from qcandle import models
-from qcandle.kernels.cuda import CudaBackend, lowering, self_check
+from qcandle.kernels.cuda import CudaBackend, lowering
+from qcandle.kernels.gpu import self_check
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.models.architecture import LAYER_NORM_EPS, tensor_rows
 from qcandle.models.config_reader import ConfigReader
@@ -263,4 +264,4 @@ def test_offloaded_formats(format, kv_type):
 
 
 def test_self_check():
-    self_check.check(device())
+    self_check.check(CudaBackend, device())

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from qcandle import QcandleError
-from qcandle.kernels.cuda import CudaBackend, lowering, memory_needed, self_check
+from qcandle.kernels.cuda import CudaBackend, lowering
 from qcandle.kernels.cuda.sources import OPTIONS, Source
+from qcandle.kernels.gpu import self_check
 from qcandle.program import functions
 from qcandle.program.expression import IDENTITY
 from qcandle.quant.formats import F16, FORMATS, Q4_K, Q6_K, Q8_0, running_form
@@ -39,11 +40,11 @@ def specializations():
     for size, share in ((64, 1), (64, 3), (96, 1), (128, 1), (128, 4), (256, 4)):
         yield from (lowering.attention_source(size, size, share, q8) for q8 in (False, True))
     yield lowering.attention_source(576, 512, 1, False, latent=True)
-    yield lowering.elementwise_source(programs.elementwise(functions.softplus).ops[-1].expression)
-    yield from (lowering.route_source(256, groups) for groups in (1, 8))
-    yield from map(lowering.recurrent_source, (4, 128))
-    yield lowering.recurrent_source(64, by_key=True, removal=True, bonus=True)
-    yield lowering.recurrent_source(64, by_key=True, delayed=True, bonus=True)
+    yield Source.elementwise(programs.elementwise(functions.softplus).ops[-1].expression)
+    yield from (Source.route(256, groups) for groups in (1, 8))
+    yield from map(Source.recurrent, (4, 128))
+    yield Source.recurrent(64, by_key=True, removal=True, bonus=True)
+    yield Source.recurrent(64, by_key=True, delayed=True, bonus=True)
     yield Source("rows.cu")
 
 
@@ -127,14 +128,14 @@ def test_a_decode_step_is_one_replay_and_closing_frees_everything(gpu):
     backend = CudaBackend(program, gpu)
     programs.run(program, backend, [17, 1, 1])
     assert gpu.replays == 2
-    assert free - gpu.free <= memory_needed(program, 0, "f16")
+    assert free - gpu.free <= CudaBackend.memory_needed(program, 0, "f16")
     backend.close()
     assert gpu.free == free
 
 
 def test_as_many_layers_as_fit_go_to_the_gpu(gpu, caplog):
     program = programs.model(3, format=F16)
-    gpu.free = memory_needed(program.split(1)[1], 100, "f16") + devices.HEADROOM
+    gpu.free = CudaBackend.memory_needed(program.split(1)[1], 100, "f16") + devices.HEADROOM
     with pytest.raises(QcandleError, match=r"needs [\d.]+ MB of GPU memory but only [\d.]+ MB is free.*--gpu-layers"):
         devices.create_engine(program, 100, device="cuda", gpu_layers=3)
     assert devices.create_engine(program, 100, device="cuda").backend.device == "cpu+cuda:0"

@@ -14,8 +14,8 @@ from cupy.cuda import cublas, nvrtc, runtime
 
 from qcandle.base import cache
 from qcandle.base.errors import QcandleError
-from qcandle.kernels.cuda.device import Buffer, GpuMemoryError
 from qcandle.kernels.cuda.sources import OPTIONS, Source
+from qcandle.kernels.gpu.device import Buffer, GpuMemoryError
 
 _NO_REDUCED_PRECISION_REDUCTION = 16  # a flag of cublasMath_t
 _OVERLAP = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # CUlaunchAttribute: programmatic serialization

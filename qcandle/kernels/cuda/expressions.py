@@ -1,7 +1,6 @@
 """Generates the C++ for an expression."""
 
-from collections.abc import Callable
-
+from qcandle.kernels.gpu.source import statements
 from qcandle.program.expression import Expression, Primitive
 
 _FORMS: dict[Primitive, str] = {
@@ -23,16 +22,6 @@ _FORMS: dict[Primitive, str] = {
 
 def struct(name: str, expression: Expression) -> str:
     """It has the number of `OPERANDS`, and the function `of` an array of them."""
-    lines: list[str] = []
-
-    def primitive(form: str) -> Callable[..., str]:
-        def emit(*arguments: object) -> str:
-            lines.append(f"const float t{len(lines)} = {form.format(*arguments)};")
-            return f"t{len(lines) - 1}"
-
-        return emit
-
-    primitives = {key: primitive(form) for key, form in _FORMS.items()}
-    result = expression.evaluate(primitives, [f"v[{index}]" for index in range(expression.operands)])
     head = f"struct {name} {{ static constexpr int OPERANDS = {expression.operands};"
-    return "\n".join([head, "static INLINE float of(const float* v) {", *lines, f"return {result}; }} }};"])
+    body = statements(expression, _FORMS, "const float")
+    return "\n".join([head, "static INLINE float of(const float* v) {", *body, "} };"])

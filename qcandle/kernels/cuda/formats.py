@@ -5,23 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from qcandle.kernels.layout import SLAB, Term, layout_of
+from qcandle.kernels.gpu.matrix import slab_words
+from qcandle.kernels.gpu.source import gather_bits
+from qcandle.kernels.layout import layout_of
 from qcandle.quant.formats import BlockFormat, FloatFormat
-
-
-def slab_words(format: FloatFormat | BlockFormat) -> int:
-    """For one row."""
-    return -(-SLAB // layout_of(format).block * layout_of(format).size // 4)
 
 
 def multiplies_in_half(format: FloatFormat | BlockFormat) -> bool:
     """F32 and BF16 hold values that float16 cannot, so cuBLAS takes them as float32."""
     return not isinstance(format, FloatFormat) or format.exponent_bits == 5
-
-
-def _expression(terms: list[Term], word: str = "w[{}]") -> str:
-    shifted = (f"{word.format(t.word)} {'<<' if t.shift >= 0 else '>>'} {abs(t.shift)} & {t.mask:#x}u" for t in terms)
-    return "(" + " | ".join(f"({term})" for term in shifted) + ")"
 
 
 def _switch(signature: str, cases: Iterable[str]) -> str:
@@ -33,7 +25,7 @@ def _switch(signature: str, cases: Iterable[str]) -> str:
 
 def _block_members(format: BlockFormat) -> list[str]:
     layout, groups = layout_of(format), range(format.block // format.group)
-    quads = [_expression(layout.quad(index)) for index in range(format.block // 4)]
+    quads = [gather_bits(layout.quad(index)) for index in range(format.block // 4)]
     if format.table:
         table = ", ".join(f"{word:#x}u" for word in np.array((format.table + (0,) * 16)[:16], np.int8).view("<u4"))
         quads = [f"look_up({quad}, {table})" for quad in quads]
@@ -41,9 +33,9 @@ def _block_members(format: BlockFormat) -> list[str]:
     if field := format.scales:
         pattern = "(signed char){}" if field.signed else f"(int){{}} - {field.zero}"
         pattern = "e4m3({})" if field.e4m3 else pattern
-        scales = [pattern.format(_expression(layout.scale(group))) for group in groups]
+        scales = [pattern.format(gather_bits(layout.scale(group))) for group in groups]
     if format.mins:
-        minimums = [f"-(int){_expression(layout.minimum(group))}" for group in groups]
+        minimums = [f"-(int){gather_bits(layout.minimum(group))}" for group in groups]
     return [
         f"static constexpr int GROUP = {min(format.group, 32)};",
         f"static constexpr int ZERO = {0 if format.codes.signed else format.codes.zero};",
@@ -58,7 +50,7 @@ def _block_members(format: BlockFormat) -> list[str]:
 def struct_body(format: FloatFormat | BlockFormat) -> str:
     layout, floats = layout_of(format), isinstance(format, FloatFormat)
     stores = "".join(
-        f"store({word}, {_expression(layout.repacked(word), 'load({})')});\n" for word in range(layout.words)
+        f"store({word}, {gather_bits(layout.repacked(word), 'load({})')});\n" for word in range(layout.words)
     )
     offsets = [str(offset + byte) for offset, size in layout.scalars for byte in range(size)]
     members = [

@@ -32,6 +32,8 @@ struct embed_arguments {
     const Int* indices;
     float* out;
     Int index_stride;
+    Int first;  // of the rows that `weights` holds
+    Int rows;
     Real scale;
 };
 
@@ -44,8 +46,8 @@ INLINE float value_at(const unsigned* w, int column) {
 // A block per (token, slab), a thread per column.
 KERNEL(embed, SLAB) {
     __shared__ unsigned w[F0::WORDS];
-    const Int row = a.indices[blockIdx.x * a.index_stride];
-    if (row < 0) return await_inputs();  // the host has written this one
+    const Int row = a.indices[blockIdx.x * a.index_stride] - a.first;
+    if (row < 0 || row >= a.rows) return await_inputs();  // the host or another launch writes this one
     const unsigned* slab = a.weights + (row / STRIP * gridDim.y + blockIdx.y) * F0::WORDS * STRIP;
     if (threadIdx.x < F0::WORDS) w[threadIdx.x] = slab[word_index<F0>(threadIdx.x, row % STRIP)];
     __syncthreads();

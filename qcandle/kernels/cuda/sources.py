@@ -3,14 +3,12 @@
 import functools
 import re
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qcandle.kernels.cuda import expressions
 from qcandle.kernels.cuda.formats import struct_body
-from qcandle.program.expression import Expression
-from qcandle.quant.formats import BlockFormat, FloatFormat
+from qcandle.kernels.gpu.source import KernelSource
 
 OPTIONS = ("--std=c++17",)
 
@@ -20,14 +18,8 @@ def read(name: str) -> str:
     return (Path(__file__).parent / name).read_text()
 
 
-@dataclass(frozen=True)
-class Source:
-    """A .cu file with its formats (F0, F1, ...), its constants and its expressions (E0, E1, ...)."""
-
-    file: str
-    formats: tuple[FloatFormat | BlockFormat, ...] = ()
-    constants: tuple[tuple[str, int], ...] = ()
-    expressions: tuple[Expression, ...] = ()
+class Source(KernelSource):
+    suffix = ".cu"
 
     def text(self, platform: str | None = None) -> str:
         parts = [f"#define {name} {int(value)}" for name, value in self.constants]

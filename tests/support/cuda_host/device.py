@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from qcandle.base import cache
-from qcandle.kernels.cuda.device import Buffer, GpuMemoryError
+from qcandle.kernels.gpu.device import Buffer, GpuMemoryError
 
 HERE = Path(__file__).parent
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")

@@ -1,5 +1,6 @@
-"""A small model with every op on the GPU against the numpy backend, before `--device auto` trusts a card."""
+"""A small model with every op on the GPU against the numpy backend, before a card is trusted."""
 
+import inspect
 import math
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import numpy as np
 from qcandle.base import cache
 from qcandle.base.errors import QcandleError
 from qcandle.kernels.backend import NO_BLOCK, Backend, Batch, Span
-from qcandle.kernels.cuda import CudaBackend
-from qcandle.kernels.cuda.device import Device
+from qcandle.kernels.gpu.backend import GpuBackend
+from qcandle.kernels.gpu.device import Gpu
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.program.functions import sigmoid, silu
 from qcandle.program.graph import Graph
@@ -62,17 +63,18 @@ def _results(backend: Backend) -> list[np.ndarray]:
     return results
 
 
-def check(device: Device) -> None:
+def check(kind: type[GpuBackend], device: Gpu) -> None:
     """Raises QcandleError if it fails. A pass is remembered for this card, driver and version of the kernels."""
 
     def run() -> bytes:
         program = _program()
-        expected, actual = _results(ReferenceBackend(program)), _results(CudaBackend(program, device))
+        expected, actual = _results(ReferenceBackend(program)), _results(kind(program, device))
         rows = (pair for outputs in zip(actual, expected, strict=True) for pair in zip(*outputs, strict=True))
         error = np.max([np.linalg.norm(row - right) / np.linalg.norm(right) for row, right in rows])
         if not error < TOLERANCE:
             raise QcandleError(f"its results differ from the numpy backend's by {error:.0%}")
         return b"passed"
 
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*")))
+    folders = Path(__file__).parent, Path(inspect.getfile(kind)).parent
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.*")))
     cache.cached("kernels", cache.digest(device.description, *sources), run)
