@@ -21,7 +21,7 @@ from qcandle.api.model import Model
 from qcandle.api.resolve import open_model
 from qcandle.batch.answering import Answerer
 from qcandle.batch.rows import Line
-from qcandle.cluster import session
+from qcandle.cluster import loading, session
 from qcandle.cluster.job import Job
 from qcandle.runtime.stages import balanced_cuts, split_at
 
@@ -59,7 +59,7 @@ def time_stages(job, whole, repeats):
 
         return run
 
-    with Model(job.load()) as staged:
+    with Model(loading.load(job)) as staged:
         for name, shape, count in [
             ("decode, 1 sequence", (1, 1, TOKENS), TOKENS),
             (f"decode, {PARALLEL} sequences", (PARALLEL, 1, TOKENS), PARALLEL * TOKENS),

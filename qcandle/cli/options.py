@@ -128,8 +128,11 @@ def cluster_job(args: argparse.Namespace, model: str) -> "Job | None":
 def load_model(args: argparse.Namespace, model: str) -> "LoadedModel":
     from qcandle.api import loaded
 
-    job = cluster_job(args, model)
-    return job.load() if job else loaded.load_model(model, **load_options(args))
+    if job := cluster_job(args, model):
+        from qcandle.cluster import loading
+
+        return loading.load(job)
+    return loaded.load_model(model, **load_options(args))
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

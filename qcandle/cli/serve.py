@@ -74,8 +74,13 @@ def run(args: argparse.Namespace) -> None:
     if (job := options.cluster_job(args, (*args.models, "")[0])) and not _one_model(args):
         raise QcandleError("On Ray, a server has one model, which stays loaded. Give one, and no flags for several.")
     if job and job.replicated:
-        with hosting.listen(args.host, args.port) as listener, job.served(changes, queue, listener) as service:
-            hosting.serve(listener, service, access)
+        with hosting.listen(args.host, args.port) as listener:
+            job.check_model()
+            job = job.joined()
+            from qcandle.cluster.serving import deployed
+
+            with deployed(job, changes, queue, listener.getsockname()[1]) as service:
+                hosting.serve(listener, service, access)
         return
     with hosting.listen(args.host, args.port) as listener, _models(args, changes) as models:
         hosting.serve(listener, Service(models, args.parallel, queue), access)

@@ -17,6 +17,7 @@ from qcandle.base.errors import QcandleError, UnavailableError
 from qcandle.batch.answering import Answerer
 from qcandle.batch.rows import Line
 from qcandle.cluster.job import Job
+from qcandle.cluster.loading import load_replica
 from qcandle.cluster.stage_actors import cause_of
 
 ROUND_LINES, ROUND_CHARACTERS = 50_000, 64 << 20
@@ -34,7 +35,7 @@ class BatchWorker:
         """An error that ends the batch is returned in place of the rows, since Ray Data would print a traceback."""
         try:
             slots = self._job.options["parallel"]
-            self._answerer = self._answerer or Answerer(self._job.load_replica(), self._changes, slots)
+            self._answerer = self._answerer or Answerer(load_replica(self._job), self._changes, slots)
             result: object = list(self._answerer.answer(_value(block)))
         except (QcandleError, OSError) as error:
             result = QcandleError(f"On {ray.util.get_node_ip_address()}: {error}")

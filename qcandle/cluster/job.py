@@ -1,23 +1,16 @@
 """What a command asks of a cluster: which model, in how many copies and stages. Workers get it as it is."""
 
 import contextlib
-import functools
 import importlib.util
 import os
-import socket
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from qcandle.api.loaded import LoadedModel, load_model
 from qcandle.api.resolve import open_model
 from qcandle.base import system
 from qcandle.base.checks import checked_number, checked_threads
 from qcandle.base.errors import QcandleError
 from qcandle.cluster import session
-
-if TYPE_CHECKING:
-    from qcandle.server.service import Service
 
 MOST_WORKERS = 1024
 
@@ -80,28 +73,10 @@ class Job:
             os.chdir(self.folder)
         return self.options.get("threads") or max(1, system.default_threads() // self.sharing)
 
-    def load(self) -> LoadedModel:
-        """One copy, driven by this process."""
-        if self.stages == 1:
-            return load_model(self.model, **self.options)
-        from qcandle.api.staging import Staging
-
-        staging = Staging(self.stages, functools.partial(_stage_actors, self))
-        return load_model(self.model, **self.options | {"device": "cpu"}, staging=staging)
-
-    def served(
-        self, changes: Mapping[str, Any], queue_length: int, listener: socket.socket
-    ) -> contextlib.AbstractContextManager["Service"]:
-        """The application is named for where it listens, so a server that is started again replaces its replicas."""
-        opening = {name: self.options.get(name) for name in ("tokenizer", "threads", "lora", "norm_eps", "rope_base")}
-        open_model(self.model, **opening)  # a wrong name fails now, and replicas share one download or conversion
-        job = self.joined()
-        from qcandle.cluster.serving import deployed
-
-        return deployed(job, changes, queue_length, f"qcandle-{socket.gethostname()}-{listener.getsockname()[1]}")
-
-    def load_replica(self) -> LoadedModel:
-        return replace(self, options=self.options | {"threads": self.enter_worker()}).load()
+    def check_model(self) -> None:
+        """A wrong name fails before Ray starts, and replicas share one download or conversion."""
+        names = ("tokenizer", "threads", "lora", "norm_eps", "rope_base")
+        open_model(self.model, **{name: self.options[name] for name in names if name in self.options})
 
     def replica_resources(self) -> dict[str, Any]:
         """If it has stages, they hold the weights."""
@@ -110,11 +85,3 @@ class Job:
 
 def _has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
-
-
-def _stage_actors(job: Job, orders: list) -> Any:
-    """Ray starts only now, when the model is known to be sound and to have enough layers."""
-    job = job.joined()
-    from qcandle.cluster.stage_actors import StageActors
-
-    return StageActors(job, orders)

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from qcandle.base.errors import QcandleError
 from qcandle.cluster.job import Job
+from qcandle.cluster.loading import load_replica
 from qcandle.server.errors import Failure
 from qcandle.server.models import ModelCard, OneModel, ServedModel
 from qcandle.server.protocols.body import Body, Payload
@@ -46,7 +47,7 @@ Message = Start | bytes | End
 class Replica:
     def __init__(self, job: Job, changes: Mapping[str, Any], queue_length: int) -> None:
         _keep_to_loopback()
-        model = job.load_replica()
+        model = load_replica(job)
         models = OneModel(ServedModel(model.name, model, changes))
         self._service = Service(models, job.options["parallel"], queue_length)
 

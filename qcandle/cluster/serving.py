@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import Any
@@ -149,8 +150,9 @@ def _finish(end: End, usage: Usage) -> None:
 
 
 @contextlib.contextmanager
-def deployed(job: Job, changes: Mapping[str, Any], queue_length: int, name: str) -> Iterator[Service]:
-    """The replicas run until the block ends. They replace any that were left under this `name`."""
+def deployed(job: Job, changes: Mapping[str, Any], queue_length: int, port: int) -> Iterator[Service]:
+    """The replicas run until the block ends. They replace any that a server on this machine and `port` left."""
+    name = f"qcandle-{socket.gethostname()}-{port}"
     slots, quiet = job.options["parallel"], {"log_level": "ERROR", "enable_access_log": False}
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # what matters comes back as an exception
     router = RequestRouterConfig(
