@@ -41,6 +41,12 @@ SHAPES = {
         (32000, 16, 1024, 1024, 16, 4),
         {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 1024},
     ),
+    "qwen3-30b-a3b": (
+        "qwen3moe",
+        (151936, 48, 2048, 6144, 32, 4),
+        {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
+        | {"attention.key_length": 128, "attention.value_length": 128},
+    ),
     "gemma4-e2b": (  # half of the vocabulary, since the per-layer embeddings alone would take 1.9 GB
         "gemma4",
         (131072, 35, 1536, np.repeat([6144, 12288], [15, 20]).astype(np.uint32), 8, 1),

@@ -21,7 +21,7 @@ from qcandle.loaders.model_file import ModelFile
 from qcandle.models.pooling import SCORES, EmbeddingSettings, HeadLayer
 from qcandle.program.drafting import with_hidden
 from qcandle.program.state import KVType
-from qcandle.runtime.devices import create_engine
+from qcandle.runtime.devices import create_engine, first_device
 from qcandle.runtime.engine import Engine
 from qcandle.runtime.scheduler import Scheduler
 from qcandle.tasks.conversation.conversation import Conversation
@@ -209,6 +209,7 @@ def load_model(
     mmap: bool | None = None,
     speculation: bool = True,
     mmproj: Location | None = None,
+    cpu_experts: int | None = None,
     called: str | None = None,
     lender: LoadedModel | None = None,
     staging: "Staging | None" = None,
@@ -232,18 +233,20 @@ def load_model(
     if small:
         _check_draft(small, file)
 
+    placement: dict[str, Any] = {"kv_type": kv_type, "gpu_layers": gpu_layers, "cpu_experts": cpu_experts, "mmap": mmap}
+
     def start(name: str) -> Engine:
         built = (program, length) if name == main else models.build(file, length, name)
         if staging:
             opening = {"lora": lora, "tokenizer": tokenizer, "norm_eps": norm_eps, "rope_base": rope_base}
-            placement = {"kv_type": kv_type, "gpu_layers": gpu_layers, "mmap": mmap}
             return staging.engine(model, opening, placement, file, name, *built)
         return create_engine(
-            *built, device=device, threads=threads, kv_type=kv_type, gpu_layers=gpu_layers, mmap=mmap,
-            cpu_program=with_hidden(program) if mtp and name == main else None, lender=lenders.get(name),
+            built[0], built[1], device=device, threads=threads, **placement, lender=lenders.get(name),
+            cpu_program=with_hidden(program) if mtp and name == main else None,
         )  # fmt: skip
 
-    images = LazyImages(file, mmproj, device="cpu" if gpu_layers == 0 else device, threads=threads, mmap=mmap)
+    beside = first_device(device)
+    images = LazyImages(file, mmproj, device="cpu" if gpu_layers == 0 else beside, threads=threads, mmap=mmap)
     loaded = LoadedModel(file, start, parallel, (chat_template, template_args), preset, images)
     lenders.clear()  # it may be closed first
     if lookup or (speculation and loaded.engine.backend.device == "cpu"):  # elsewhere it could change a text
@@ -251,7 +254,7 @@ def load_model(
     if small or (mtp and "hidden" in loaded.engine.outputs):
         from qcandle.api.drafting import load_network
 
-        loaded.drafters += load_network(file, loaded.engine, small, device, threads)
+        loaded.drafters += load_network(file, loaded.engine, small, beside, threads)
     return loaded
 
 

@@ -192,6 +192,7 @@ def load(
     mmap: bool | None = None,
     speculation: bool = True,
     mmproj: Location | None = None,
+    cpu_experts: int | None = None,
 ) -> Model:
     """Loads a GGUF or GGML file, a folder of safetensors, or `owner/repo[:QUANT]` from the Hugging Face Hub.
 
@@ -201,13 +202,15 @@ def load(
     `parallel` sequences at most are decoded together. `norm_eps`
     and `rope_base` are for the older files that do not store them. `lora` is an adapter, as `PATH[:SCALE]` or
     `(path, scale)`, or a list of them. `mmap` runs from file-backed pages; None does so if the model does not fit.
-    `mmproj` is the file of the vision tower, if it is not beside the model.
+    `mmproj` is the file of the vision tower, if it is not beside the model. With a GPU, the experts of the first
+    `cpu_experts` layers stay on the CPU, or with True, all of them.
     """
     return Model(
         load_model(
             model, device, threads, context, gpu_layers=gpu_layers, kv_type=kv_type, tokenizer=tokenizer,
             chat_template=chat_template, template_args=template_args, lookup=lookup, draft=draft, parallel=parallel,
             norm_eps=norm_eps, rope_base=rope_base, lora=lora, mmap=mmap, speculation=speculation, mmproj=mmproj,
+            cpu_experts=cpu_experts,
         )
     )  # fmt: skip
 

@@ -24,7 +24,7 @@ from qcandle.converter.mixes import mix_named
 from qcandle.loaders import locate, ollama_store
 from qcandle.loaders.model_file import ModelFile
 from qcandle.models.pooling import EmbeddingSettings
-from qcandle.runtime.devices import check_device, share_cpu_threads
+from qcandle.runtime.devices import check_device, checked_cpu_experts, share_cpu_threads
 
 RESERVED_TOKENS = 4096
 """A model is loaded only if there is also room for the state of so many."""
@@ -85,6 +85,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     checked_number("context", options["context"], int, 1, optional=True)
     checked_threads(options["threads"])
     check_device(options["device"], checked_number("gpu_layers", options["gpu_layers"], int, 0, optional=True))
+    checked_cpu_experts(options.get("cpu_experts"))
 
 
 def of_library(options: Mapping[str, Any]) -> list[Offer]:

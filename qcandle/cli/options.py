@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Each is an argument of `load`. A command passes those that it has flags for.
 _LOAD_OPTIONS = (
     *("threads", "context", "device", "gpu_layers", "kv_type", "tokenizer", "norm_eps", "rope_base"),
-    *("lookup", "draft", "parallel", "chat_template", "mmproj", "lora", "mmap"),
+    *("lookup", "draft", "parallel", "chat_template", "mmproj", "lora", "mmap", "cpu_experts"),
 )
 
 _WRAPPER_KEYS = ("response_format", "json_schema", "schema", "format", "function", "parameters", "input_schema")
@@ -46,12 +46,20 @@ def text_argument(argument: str) -> str:
     return argument
 
 
+def _layers(argument: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", argument):
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a number of layers. For all, put the flag last.")
+    return int(argument)
+
+
 def add_model_options(parser: argparse.ArgumentParser, threads: Callable[[str], object] = int) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-t", "--threads", type=threads, metavar="N", help="CPU threads (default: the physical cores)")
     add("-c", "--context", type=int, metavar="N", help="most tokens in a sequence (default: the model's own)")
-    add("--device", default="auto", help="auto (default), cpu or cuda[:N]")
+    add("--device", default="auto", help="auto (default), cpu, cuda[:N], or several GPUs as cuda:0,cuda:1")
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")
+    summary = "with a GPU, keep the experts on the CPU: all, or those of the first N layers"
+    add("--cpu-experts", type=_layers, nargs="?", const=True, metavar="N", help=summary)
     add("--kv-type", choices=("f16", "q8_0"), default="f16", help="KV cache type; q8_0 halves its memory")
     add(
         "--mmap",

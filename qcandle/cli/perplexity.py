@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         engines = []
         where = {"device": args.device, "threads": args.threads, "gpu_layers": args.gpu_layers}
+        where["cpu_experts"] = args.cpu_experts
         for file in files:
             kv_type: KVType = args.kv_type if file is files[0] else "f16"
             engines.append(create_engine(*models.build(file, length), kv_type=kv_type, **where))

@@ -13,6 +13,9 @@ from qcandle.program.state import Group, StateLayout
 NO_BLOCK = 0
 """In place of a block id: a page that has left its window, or the recurrent state of no tokens, which is zeros."""
 
+SHORTLIST = 128
+"""A shortlist of logits has at least this many of the largest, and all that tie with them."""
+
 
 @dataclass
 class Span:
@@ -28,6 +31,7 @@ class Span:
     # The position of each image's first token here, and float32 [tokens, width] to take in place of their embeddings.
     images: list[tuple[int, np.ndarray]] = field(default_factory=list)
     coordinates: np.ndarray | None = None  # integers [tokens, 3] that RoPE takes in place of the positions
+    shortlist: int = 0  # if not 0, a shortlist of the first so many logits will do for its one output
 
     @property
     def end(self) -> int:
@@ -61,6 +65,12 @@ class Batch:
             row += len(span.tokens)
             self.main_rows += range(len(self.output_rows) + span.extra, len(self.output_rows) + span.outputs)
             self.output_rows += range(row - span.outputs, row)
+
+    @property
+    def shortlist(self) -> int:
+        """That of all the spans that want an output, or 0 if they differ."""
+        asked = {span.shortlist for span in self.spans if span.outputs}
+        return asked.pop() if len(asked) == 1 else 0
 
     def placed_spans(self) -> Iterator[tuple[Span, int]]:
         """Each with its first row."""
@@ -129,7 +139,10 @@ class Backend(Protocol):
         """Between them they run `program.fill`, and write into `blocks`."""
 
     def run(self, batch: Batch) -> Mapping[str, np.ndarray]:
-        """The program's outputs, as new float32 [rows, width] arrays."""
+        """The program's outputs, as new float32 [rows, width] arrays.
+
+        If the batch allows a `shortlist`, "logits" may be [rows, 2, any number]: token ids, then their logits.
+        """
 
     def close(self) -> None: ...
 

@@ -1,6 +1,6 @@
 """One program on several backends, each with a run of its layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -51,11 +51,16 @@ class SplitBlocks:
             holder.free(block)
 
 
+def device_name(names: Iterable[str]) -> str:
+    """Of several backends together, each of which may be on several devices."""
+    return "+".join(dict.fromkeys(device for name in names for device in name.split("+")))
+
+
 class SplitBackend:
     def __init__(self, program: Program, parts: list[Backend]) -> None:
         self.program, self.layout = program, StateLayout(program.states, parts[0].layout.kv_type)
         self._parts, self.blocks = parts, SplitBlocks(parts, self.layout)
-        self.device = "+".join(part.device for part in parts)
+        self.device = device_name(part.device for part in parts)
         self.fillers = [filler for part in parts for filler in part.fillers]
         self.max_tokens = min(part.max_tokens for part in parts)
 

@@ -152,6 +152,14 @@ class Lookup(Op):
 
 
 @dataclass(eq=False, repr=False)
+class OnHost(Op):
+    """Stands for an op that a GPU leaves to the host. No model records one, and only GPUs run it."""
+
+    operands: tuple[Activations, ...]
+    function: Callable[..., np.ndarray]  # from the rows of each operand, those of the output
+
+
+@dataclass(eq=False, repr=False)
 class Norm(Op):
     x: Activations
     norm: Normalization

@@ -111,7 +111,8 @@ class Program:
         for op in self.ops:
             first |= {op.cache: op.layer} if isinstance(op, Attention) and op.k else {}  # it is filled anew
             spans += [(first.setdefault(state, op.layer), op.layer) for state in op.states]
-        return [layer for layer in range(1, self.layers) if not any(start < layer <= stop for start, stop in spans)]
+        later = range(max(self.ops[0].layer, 0) + 1, self.layers)  # it may be a later part of a model
+        return [layer for layer in later if not any(start < layer <= stop for start, stop in spans)]
 
     def split(self, layers: int) -> tuple["Program", "Program"]:
         """The first `layers` layers, and the rest. The outputs of the one are the inputs of the other."""

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,9 @@ from qcandle.program.state import KV_TYPES, KVType
 from qcandle.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from qcandle.kernels.cpu import CpuBackend
     from qcandle.kernels.cuda.device import Device
 
-_RESERVED_POSITIONS = 4096  # of KV cache that must fit on a GPU beside its layers
 HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs; or for the state of a model whose companion is loaded
 
 
@@ -35,8 +36,8 @@ def share_cpu_threads() -> None:
 
 def _on_cpu(
     program: Program, context: int, kv_type: KVType, threads: int | None, mmap: bool | None, lender: Engine | None,
-    whole: Program | None = None,
-) -> Backend:  # fmt: skip
+    whole: Program | None = None, batch: int | None = None,
+) -> "CpuBackend":  # fmt: skip
     """By default the weights are mapped only if they do not fit."""
     from qcandle.jit import isa
     from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend, uses_words
@@ -51,7 +52,7 @@ def _on_cpu(
         raise QcandleError(f"{shortage} {remedy} other programs, or use a smaller model or quantization.")
     if mmap is None and needed > free:
         report.log.warning("%s It runs from mapped pages, and waits for the disk where they were evicted.", shortage)
-    batch = _batch_size(whole or program, context, MAX_TOKENS)
+    batch = batch or _batch_size(whole or program, context, MAX_TOKENS)
     words = uses_words(whole, isa.current()) if whole else None
     return CpuBackend(program, kv_type, threads, batch, mapped=mmap or needed > free, words=words, lender=holder)
 
@@ -62,15 +63,20 @@ def open_gpu(index: int = 0) -> "Device":
             'CuPy is not installed. In a checkout of qcandle, run `pip install ".[cuda12]"` or `".[cuda13]"`, '
             "for the CUDA version that nvidia-smi shows."
         )
+    from qcandle.kernels.cuda import paths
+
+    allowed = paths.allowed()
     try:
         from qcandle.kernels.cuda.cupy_device import CupyDevice
 
-        return CupyDevice(index)
+        gpu = CupyDevice(index)
     except (ImportError, OSError, RuntimeError, AttributeError, QcandleError) as error:
         raise QcandleError(
             f"CUDA is not usable ({str(error).strip().splitlines()[0]}). It needs an NVIDIA GPU, its driver, and "
             "the cuda12 or cuda13 extra that matches the version in nvidia-smi."
         ) from None
+    gpu.paths = paths.verified(gpu, allowed)
+    return gpu
 
 
 def _checked_gpu() -> "Device | None":
@@ -90,51 +96,78 @@ def _checked_gpu() -> "Device | None":
 
 
 def _on_gpu(
-    program: Program, gpu: "Device", layers: int | None, context: int, kv_type: KVType,
-    on_cpu: Callable[[Program], Backend],
+    program: Program, gpu: "Device", layers: int | None, cpu_experts: int | None, context: int, kv_type: KVType,
+    on_cpu: Callable[..., "CpuBackend"],
 ) -> Backend:  # fmt: skip
-    """The last `layers` layers and the output matrix go to the GPU; by default as many as fit."""
     from qcandle.kernels.cuda import CudaBackend
     from qcandle.kernels.gpu.backend import MAX_TOKENS
-    from qcandle.kernels.gpu.device import GpuMemoryError
-    from qcandle.kernels.offload import SplitBackend
+    from qcandle.runtime.placement import on_gpu
 
-    total, free, batch = max(program.layers, 1), gpu.free_memory(), _batch_size(program, context, MAX_TOKENS)
-    counts = [total, *(total - layer for layer in program.split_points()), 0]  # layers that share a cache stay together
-
-    def needed(count: int) -> int:
-        part = program if count >= total else program.split(total - count)[1]
-        return CudaBackend.memory_needed(part, min(context, _RESERVED_POSITIONS), kv_type, batch) + HEADROOM
-
-    if layers is None:
-        layers = next(count for count in counts if not count or needed(count) <= free)
-        if layers < total:
-            sizes = report.size(needed(total)), report.size(free)
-            report.log.warning(
-                "The model needs %s and the GPU has %s free: %d of %d layers go to it.", *sizes, layers, total
-            )
-    elif (layers := next(count for count in counts if count <= layers)) and needed(layers) > free:
-        raise GpuMemoryError(needed(layers), free)
-    if layers == 0:
-        return on_cpu(program)
-    if layers >= total:
-        return CudaBackend(program, gpu, kv_type, batch)
-    head, tail = program.split(total - layers)
-    parts = [on_cpu(head), CudaBackend(tail, gpu, kv_type, batch)]
-    return SplitBackend(program, parts)
+    return on_gpu(
+        program, CudaBackend, gpu, on_cpu, layers=layers, cpu_experts=cpu_experts, context=context, kv_type=kv_type,
+        batch=_batch_size(program, context, MAX_TOKENS), headroom=HEADROOM,
+    )  # fmt: skip
 
 
 def check_device(device: str, gpu_layers: int | None) -> None:
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|numpy|cuda(:[0-9]{1,4})?", device):
-        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    pattern = r"auto|cpu|numpy|cuda|cuda:[0-9]{1,4}(,cuda:[0-9]{1,4})*"
+    if not isinstance(device, str) or not re.fullmatch(pattern, device):
+        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda, cuda:N, or a list such as cuda:0,cuda:1.")
+    if len(numbers := re.findall("[0-9]+", device)) > len(set(map(int, numbers))):
+        raise QcandleError(f"The device {device!r} names a GPU twice.")
     if device == "cpu" and gpu_layers:
         raise QcandleError("--gpu-layers needs a GPU, but the device is cpu. Use --device cuda.")
 
 
+def checked_cpu_experts(cpu_experts: int | None) -> int | None:
+    """As a number of layers. True is all of them."""
+    if isinstance(cpu_experts, bool):
+        return sys.maxsize * cpu_experts
+    return checked_number("cpu_experts", cpu_experts, int, 0, optional=True)
+
+
+def first_device(device: str) -> str:
+    """For a model's small companions, such as a vision tower."""
+    return str(device).partition(",")[0]
+
+
 def create_engine(program: Program, context: int, **placement: Any) -> Engine:
-    """`placement` is for `create_backend`."""
+    """`placement` is for `create_backend`, but its `device` may be a list of GPUs."""
+    if isinstance(device := placement.get("device"), str) and "," in device:
+        return _over_gpus(program, context, **placement)
     backend = create_backend(program, context, **placement)
     return Engine(backend.program, backend, context)
+
+
+def _over_gpus(
+    program: Program, context: int, device: str, gpu_layers: int | None = None, cpu_experts: int | None = None,
+    **placement: Any,
+) -> Engine:  # fmt: skip
+    """A stage for each, with weights in proportion to its free memory. Any layers of the CPU's are a stage before."""
+    from qcandle.kernels.cuda import paths
+    from qcandle.kernels.host_experts import without_experts
+    from qcandle.runtime.pipelining import StagedEngine
+    from qcandle.runtime.placement import gpu_counts
+    from qcandle.runtime.stage_threads import StageThreads
+    from qcandle.runtime.stages import Pipeline, balanced_cuts, split_at
+
+    check_device(device, checked_number("gpu_layers", gpu_layers, int, 0, optional=True))
+    counts, cpu_experts = gpu_counts(program), checked_cpu_experts(cpu_experts)
+    layers = next(count for count in counts if gpu_layers is None or count <= gpu_layers)
+    if not layers:
+        return create_engine(program, context, **placement, device="cpu")
+    *head, tail = split_at(program, [counts[0] - layers] if layers < counts[0] else [])
+    names = device.split(",")
+    room = [max(open_gpu(int(name.partition(":")[2])).free_memory() - HEADROOM, 1) for name in names]
+    stages = min(len(names), len(tail.split_points()) + 1)
+    parts = split_at(tail, balanced_cuts(without_experts(tail, cpu_experts or 0), stages, room))
+    settings: dict[str, Any] = placement | {"cpu_experts": cpu_experts, "cpu_program": None, "whole": program}
+    loaders: list[Callable[[], Backend]] = [
+        functools.partial(create_backend, part, context, device=name, **settings)
+        for part, name in zip([*head, *parts], ["cpu"] * len(head) + names, strict=False)
+    ]
+    share_cpu_threads()  # several stages may have work for the CPU
+    return StagedEngine(Pipeline(program, StageThreads(loaders, paths.connect)), context)
 
 
 def create_backend(
@@ -145,6 +178,7 @@ def create_backend(
     threads: int | None = None,
     kv_type: KVType = "f16",
     gpu_layers: int | None = None,
+    cpu_experts: int | None = None,
     mmap: bool | None = None,
     cpu_program: Program | None = None,
     lender: Engine | None = None,
@@ -161,6 +195,7 @@ def create_backend(
     if not isinstance(mmap, bool | None):
         raise QcandleError(f"mmap must be True, False or None, not {mmap!r}.")
     check_device(device, gpu_layers)
+    cpu_experts = checked_cpu_experts(cpu_experts)
     if device == "numpy":
         from qcandle.kernels.reference import ReferenceBackend
 
@@ -174,7 +209,9 @@ def create_backend(
     on_cpu = functools.partial(
         _on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap, lender=lender, whole=whole
     )
-    return _on_gpu(program, gpu, gpu_layers, context, kv_type, on_cpu) if gpu else on_cpu(cpu_program or program)
+    if gpu:
+        return _on_gpu(program, gpu, gpu_layers, cpu_experts, context, kv_type, on_cpu)
+    return on_cpu(cpu_program or program)
 
 
 def create_companion(program: Program, model: Engine) -> Engine:

@@ -39,6 +39,7 @@ class Feed:
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, width] for each of the program's
     source: EncoderInput | None = None  # for an encoder-decoder model; read only if the sequence has no fixed state
     extra: int = 0  # so many tokens before those also get the outputs that are not limited to `MAIN_ROWS`
+    shortlist: int = 0  # as for a `Span`, whose logits it may then get
 
     def rows(self, value: Activations) -> int:
         return (len(self.tokens), self.outputs + self.extra, self.outputs)[value.selected]
@@ -50,7 +51,8 @@ class Feed:
         outputs, rollback = min(stop - start, max(0, self.outputs - later)), max(0, self.rollback - later)
         extra = min(stop - start, max(0, self.outputs + self.extra - later)) - outputs
         tokens = self.tokens[start:stop]
-        return replace(self, tokens=tokens, outputs=outputs, rollback=rollback, inputs=inputs, extra=extra)
+        part = replace(self, tokens=tokens, outputs=outputs, rollback=rollback, inputs=inputs, extra=extra)
+        return part if self.outputs == 1 else replace(part, shortlist=0)
 
 
 Step = tuple[list[tuple[int, int, int]], list[Feed], Mapping[str, np.ndarray]]
@@ -317,6 +319,7 @@ class Engine:
             pages[FIXED] = [page.id for page in fixed.pages]
         outputs = feed.outputs + feed.extra
         span = Span(feed.tokens, start, outputs, pages, states, encoded=fixed.length if fixed else 0, extra=feed.extra)
+        span.shortlist = feed.shortlist if outputs == 1 else 0
         images = list(embedded.runs(feed.tokens, self))
         for run in images:
             rows = run.source.rows()[run.part.start : run.part.stop]

@@ -45,6 +45,11 @@ class Request(abc.ABC):
         return len(self.tokens) - 1
 
     @property
+    def shortlist(self) -> int:
+        """If `advance` can do with a shortlist of its next logits, the number of tokens. Otherwise 0."""
+        return 0
+
+    @property
     def source_key(self) -> Hashable:
         return self.source and self.source.key
 

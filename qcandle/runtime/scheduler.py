@@ -103,7 +103,7 @@ class Scheduler:
         start = len(request.sequence.tokens)
         stop = self._engine.inseparable(request.tokens, min(start + count, request.first_output + MOST_OUTPUTS)).stop
         feed = Feed(request.sequence, request.tokens[start:stop], max(0, stop - request.first_output))
-        feed.source = request.source
+        feed.source, feed.shortlist = request.source, request.shortlist
         if self._engine.store.most_checkpoints and not request.frugal:
             feed.checkpoints = request.checkpoints | {-(-(start + 1) // CHECKPOINT_INTERVAL) * CHECKPOINT_INTERVAL}
         return feed

@@ -14,16 +14,19 @@ import numpy as np
 
 from qcandle.base.errors import QcandleError, StateLostError
 from qcandle.kernels.backend import Backend, Batch, Span
-from qcandle.kernels.offload import SplitBlocks
+from qcandle.kernels.offload import SplitBlocks, device_name
 from qcandle.program.program import Program
 from qcandle.program.state import Group, StateLayout
 
 _MEMORY_INTERVAL = 1.0  # seconds for which a stage's reading of its free memory holds, unless its blocks change
 
 
-def balanced_cuts(program: Program, stages: int) -> list[int]:
-    """The first layer of each stage but the first, such that the largest holds as few bytes of weights as can be."""
-    points = program.split_points()
+def balanced_cuts(program: Program, stages: int, room: Sequence[int] = ()) -> list[int]:
+    """The first layer of each stage but the first, such that the weights fill the fullest as little as can be.
+
+    By default each has as much `room` as any other.
+    """
+    points, room = program.split_points(), room or [1] * stages
     if stages > len(points) + 1:
         shared = " Layers that share a KV cache stay together." * (len(points) + 1 < program.layers)
         raise QcandleError(f"This model can be split into at most {len(points) + 1} stages, not {stages}.{shared}")
@@ -31,11 +34,11 @@ def balanced_cuts(program: Program, stages: int) -> list[int]:
     for op in program.ops:
         runs[sum(point <= op.layer for point in points)].update(op.matrices)
     before = [0, *itertools.accumulate(sum(matrix.nbytes for matrix in run) for run in runs)]
-    best = {end: (before[end], list[int]()) for end in range(1, len(before))}  # for the first `end` runs
+    best = {end: (before[end] / room[0], list[int]()) for end in range(1, len(before))}  # for the first `end` runs
     for count in range(1, stages):
         best = {
             end: min(
-                (max(size, before[end] - before[start]), [*cuts, points[start - 1]])
+                (max(size, (before[end] - before[start]) / room[count]), [*cuts, points[start - 1]])
                 for start, (size, cuts) in best.items()
                 if start < end
             )
@@ -187,7 +190,7 @@ class Pipeline:
         self._parts = [_Part(stage) for stage in self.stages]
         self.layout = StateLayout(program.states, self.stages[0].layout.kv_type)
         self.blocks = SplitBlocks(self._parts, self.layout)
-        self.device = "+".join(dict.fromkeys(stage.device for stage in self.stages))
+        self.device = device_name(stage.device for stage in self.stages)
         self.max_tokens = min(stage.max_tokens for stage in self.stages)
         self.fillers: list[Any] = [_Filler(self)] if program.fill else []
         self._starts, self._failed = 1, 0  # which of the starts is known to have failed

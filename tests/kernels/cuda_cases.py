@@ -17,7 +17,15 @@ from tests.support.cuda_host.device import HostDevice
 from tests.support.oracles import relative_error
 
 ON_GPU = bool(os.environ.get("QCANDLE_TEST_GPU"))
-device = functools.cache(devices.open_gpu if ON_GPU else HostDevice)
+_open = devices.open_gpu if ON_GPU else HostDevice
+
+
+@functools.cache
+def device():
+    """With none of the fast paths, which cuda_path_cases.py has."""
+    opened = _open()
+    opened.paths = frozenset()
+    return opened
 
 
 @pytest.fixture

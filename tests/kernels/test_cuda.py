@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from qcandle import QcandleError
-from qcandle.kernels.cuda import CudaBackend, lowering
+from qcandle.kernels.cuda import CudaBackend, lowering, tensor_cores
+from qcandle.kernels.cuda.fusion import FusedSource
 from qcandle.kernels.cuda.sources import OPTIONS, Source
 from qcandle.kernels.gpu import self_check
 from qcandle.program import functions
@@ -48,6 +49,16 @@ def specializations():
     yield Source("rows.cu")
 
 
+def fast_paths():
+    """Each kernel of them, in its forms that differ most."""
+    yield tensor_cores.matmul_source(Q4_K, (SWIGLU,), True, 128)
+    yield tensor_cores.matmul_source(Q6_K, (IDENTITY,), False, 8)
+    yield tensor_cores.flash_source(128, 128, 4, False)
+    yield from (tensor_cores.group_source(128), Source("shortlist.cu"))
+    steps = (("mix_experts", False, IDENTITY), ("elementwise", True, SWIGLU), ("normalize", True, IDENTITY))
+    yield FusedSource("fused.cu", expressions=(IDENTITY,), steps=steps)
+
+
 def nvrtc_library():
     folders = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", ())
     paths = [path for folder in folders for path in sorted(Path(folder).glob("*/lib/libnvrtc.so.*"))]
@@ -73,6 +84,7 @@ def compile_log(nvrtc, source, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_nvrtc_compiles_every_kernel(architecture, record_property):
     nvrtc, sources = nvrtc_library(), list(specializations())
+    sources += fast_paths() if architecture in (75, 90) else []  # from 80 on they have the same instructions
     with ThreadPoolExecutor(os.cpu_count()) as executor:
         logs = list(executor.map(lambda source: compile_log(nvrtc, source, architecture), sources))
     registers = [int(count) for log in logs for count in re.findall(r"Used (\d+) registers", log)]
@@ -97,15 +109,8 @@ def test_kernels_match_numpy_under_address_sanitizer():
     }
 
     def run(selection):
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-qs",
-            str(Path(__file__).with_name("cuda_cases.py")),
-            "-k",
-            selection,
-        ]
+        cases = [Path(__file__).with_name(name) for name in ("cuda_cases.py", "cuda_path_cases.py")]
+        command = [sys.executable, "-m", "pytest", "-qs", *cases, "-k", selection]
         return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
     with ThreadPoolExecutor() as executor:

@@ -14,7 +14,7 @@ from qcandle.kernels.cpu.matrix import Matrix, loading_matrices
 from qcandle.kernels.cpu.plan import Plan
 from qcandle.kernels.cpu.pool import Pool
 from qcandle.kernels.cpu.threads import ThreadChoice
-from qcandle.program.ops import Op
+from qcandle.program.ops import Experts, Op
 from qcandle.program.program import Program
 from qcandle.program.state import KVType, StateLayout
 from qcandle.quant.formats import F32
@@ -77,7 +77,8 @@ class CpuBackend:
             lower(op, self._plan)
             self._owners += [op] * (len(self._plan.steps) - len(self._owners))
 
-    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+    def run(self, batch: Batch, only: Experts | None = None) -> dict[str, np.ndarray]:
+        """With `only`, no other op runs. The steps of experts start a phase, and so do not depend on those before."""
         plan, sizes = self._plan, (len(batch.tokens), len(batch.output_rows), len(batch.main_rows))
         plan.indices["token"][: sizes[0]], plan.indices["position"][: sizes[0]] = batch.tokens, batch.positions
         if self._shape != (shape := (sizes, batch.output_rows, batch.main_rows)):  # decoding repeats one
@@ -96,7 +97,10 @@ class CpuBackend:
             count(*sizes) if callable(count) else count.fill(batch, self.blocks.addresses, threads)
             for count in plan.counts.values()
         ]
-        if self.timings is None:
+        if only:
+            first = self._owners.index(only)
+            self._pool.run(counts, threads, range(first, first + self._owners.count(only)))
+        elif self.timings is None:
             self._pool.run(counts, threads)
         else:
             for index, (op, step) in enumerate(zip(self._owners, plan.steps, strict=True)):

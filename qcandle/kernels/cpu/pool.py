@@ -151,8 +151,8 @@ class Pool:
         self._scratch = [system.allocate(scratch) for _ in range(threads)]
         self._give_way, self._process = system.yield_function(), 0
 
-    def run(self, counts: Sequence[int], threads: int, only: int | None = None) -> float:
-        """Runs every step, or the one numbered `only`, and returns the seconds spent in native code."""
+    def run(self, counts: Sequence[int], threads: int, only: int | range | None = None) -> float:
+        """Runs every step, or `only` those with these numbers, and returns the seconds spent in native code."""
         if self._process != os.getpid():  # the first run, here or in a forked child
             self._start()
         tasks = self.schedule.plan(counts, only)

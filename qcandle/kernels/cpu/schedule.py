@@ -70,15 +70,18 @@ class Schedule:
         self.table[-1, 1] = np.iinfo(np.int64).max
         self._planned: tuple | None = None
 
-    def plan(self, counts: Sequence[int], only: int | None = None) -> int:
-        """Numbers the tasks of every step, or of the one numbered `only`, and returns how many there are."""
+    def plan(self, counts: Sequence[int], only: int | range | None = None) -> int:
+        """Numbers the tasks of every step, or `only` of one step or of one op's, and returns how many there are."""
         if self._planned != (key := (*counts, only)):
             self._planned, table = None, self.table[:-1]
-            wanted = self._leads if only is None else np.arange(len(table)) == only + 1
+            steps, alone = np.arange(-1, len(table) - 1), isinstance(only, int)
+            wanted = steps == only if alone else self._leads
+            if isinstance(only, range):
+                wanted = wanted & (steps >= only.start) & (steps < only.stop)
             tasks = np.array(counts)[self._counts] * self._factors * wanted
             edges, streaming = np.append(0, tasks.cumsum()), np.append(np.flatnonzero(tasks * table[:, -1]), len(table))
             table.T[:4] = edges[:-1], edges[1:], edges[self._firsts], edges[self._ends]
-            table.T[4:6] = self._followers * (only is None), streaming[np.searchsorted(streaming, self._ends)]
+            table.T[4:6] = self._followers * (not alone), streaming[np.searchsorted(streaming, self._ends)]
             self._planned, self._tasks = key, int(edges[-1])
         return self._tasks
 

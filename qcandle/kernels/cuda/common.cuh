@@ -57,3 +57,20 @@ struct Operand {
     INLINE float at(Int row, int column) const { return x[row * stride + column]; }
     INLINE float repeated(Int row, int column) const { return at(row, column / (int)repeat); }
 };
+
+// One matrix of a product, and where its results go.
+struct Part {
+    const unsigned* weights;
+    const float* bias;
+    const float* scale;
+    float* out;
+    Int strips;
+    Operand operands[2];  // of the epilogue, after the products
+
+    INLINE float finish(float sum, Int row) const { return (scale ? sum * scale[row] : sum) + (bias ? bias[row] : 0.f); }
+};
+
+// Up to a tile's worth of the slots that chose one expert: `count` of them, from `first` on in their sorted list.
+struct Tile {
+    int expert, first, count;
+};

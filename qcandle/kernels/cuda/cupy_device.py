@@ -1,4 +1,4 @@
-"""A real GPU, through CuPy. Nothing else imports CuPy."""
+"""A real GPU, through CuPy. Nothing else imports CuPy, but `nccl_link.py`."""
 
 import ctypes
 import os
@@ -14,6 +14,7 @@ from cupy.cuda import cublas, nvrtc, runtime
 
 from qcandle.base import cache
 from qcandle.base.errors import QcandleError
+from qcandle.kernels.cuda.device import Link
 from qcandle.kernels.cuda.sources import OPTIONS, Source
 from qcandle.kernels.gpu.device import Buffer, GpuMemoryError
 
@@ -43,6 +44,8 @@ def _destroy_blas(handle: int, process: int) -> None:
 
 
 class CupyDevice:
+    paths = frozenset[str]()
+
     def __init__(self, index: int) -> None:
         if index >= (count := runtime.getDeviceCount()):
             raise QcandleError(f"there is no GPU {index}; this machine has {count}")
@@ -96,6 +99,20 @@ class CupyDevice:
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         runtime.memcpyAsync(target.address, source.address, source.size, runtime.memcpyDeviceToDevice, self._stream.ptr)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def link_from(self, source: "CupyDevice") -> Link | None:
+        try:
+            from cupy.cuda import nccl
+        except ImportError:
+            return None
+        if not nccl.available:
+            return None
+        from qcandle.kernels.cuda.nccl_link import NcclLink
+
+        return NcclLink(source._index, self._index, self._stream)
 
     def launcher(
         self, source: Source, kernel: str, grid: tuple[int, int, int], threads: int, arguments: bytes

@@ -39,27 +39,30 @@ def attention_source(key_size: int, value_size: int, share: int, q8: bool, laten
 class CudaLowering(Lowering):
     _space: CudaWorkspace
 
+    def _parts(self, outs: dict[Projection, Buffer]) -> list[tuple]:
+        """Three of common.cuh's structs."""
+        space, parts = self._space, list[tuple]()
+        for projection, out in outs.items():
+            for layer in projection.layers:
+                matrix, vectors = space.matrices[layer.weight], map(space.vector, (layer.bias, layer.scale))
+                operands = filled(self._operands(projection.operands, matrix.rows), ops.MAX_EPILOGUE_OPERANDS)
+                parts.append((matrix.buffer, *vectors, out, matrix.strips, operands))
+        return parts + [(0, 0, 0, 0, 0, filled([], ops.MAX_EPILOGUE_OPERANDS))] * (3 - len(parts))
+
     def _matvec(
         self, outs: dict[Projection, Buffer], x: Buffer, tokens: int, norm: Normalization | None = None,
         experts: Activations | None = None, copies: int = 1, heads: int = 1,
     ) -> None:  # fmt: skip
-        space, tile, parts, matrices, strips = self._space, 1 if tokens == 1 or experts else 4, [], [], 0
-        for projection, out in outs.items():
-            for layer in projection.layers:
-                matrices.append(matrix := space.matrices[layer.weight])
-                operands = filled(self._operands(projection.operands, matrix.rows), ops.MAX_EPILOGUE_OPERANDS)
-                parts.append(
-                    (matrix.buffer, *map(space.vector, (layer.bias, layer.scale)), out, matrix.strips, operands)
-                )
-            strips += matrix.strips
-        unused = (0, 0, 0, 0, 0, filled([], ops.MAX_EPILOGUE_OPERANDS))
+        space, tile = self._space, 1 if tokens == 1 or experts else 4
+        matrices = [space.matrices[layer.weight] for projection in outs for layer in projection.layers]
+        matrix, strips = matrices[0], sum(space.matrices[projection.layers[0].weight].strips for projection in outs)
         grid, slabs = (strips, -(-tokens // tile), heads), matrix.slabs
         # As many warps as stay resident together, each with the same number of slabs.
         most = min(max(_RESIDENT_WARPS * space.device.processors // math.prod(grid), 4), 16 if tile == 1 else 8)
         warps = -(-slabs // -(-slabs // most))
         source = matvec_source(tuple(each.format for each in matrices), tuple(each.epilogue for each in outs), tile)
         self._launch(
-            source, "matvec", grid, 32 * warps, parts=parts + [unused] * (3 - len(parts)), x=x, experts=experts,
+            source, "matvec", grid, 32 * warps, parts=self._parts(outs), x=x, experts=experts,
             used=experts.width if experts else 1, copies=copies, norm=norm and space.vector(norm.weight),
             eps=float(norm.eps if norm else 0), tokens=tokens, columns=matrix.columns,
         )  # fmt: skip

@@ -5,17 +5,6 @@
 
 constexpr int MAX_WARPS = TOKENS == 1 ? 16 : 8;
 
-struct Part {
-    const unsigned* weights;
-    const float* bias;
-    const float* scale;
-    float* out;
-    Int strips;
-    Operand operands[2];  // of the epilogue, after the products
-
-    INLINE float finish(float sum, Int row) const { return (scale ? sum * scale[row] : sum) + (bias ? bias[row] : 0.f); }
-};
-
 struct matvec_arguments {
     Part parts[3];  // if GATED, two matrices with one epilogue and output
     const float* x;

@@ -15,7 +15,8 @@ OPTIONS = ("--std=c++17",)
 
 @functools.cache
 def read(name: str) -> str:
-    return (Path(__file__).parent / name).read_text()
+    """With the files that it includes."""
+    return re.sub(r'#include "(.+)"', lambda match: read(match[1]), (Path(__file__).parent / name).read_text())
 
 
 class Source(KernelSource):
@@ -27,7 +28,10 @@ class Source(KernelSource):
         parts += [f"struct {format.name} {{\n{struct_body(format)}\n}};" for format in dict.fromkeys(self.formats)]
         parts += [f"typedef {format.name} F{index};" for index, format in enumerate((self.formats * 3)[:3])]
         parts += [expressions.struct(f"E{index}", each) for index, each in enumerate((self.expressions * 3)[:3])]
-        return "\n".join([*parts, read(self.file)])
+        return "\n".join([*parts, self.body()])
+
+    def body(self) -> str:
+        return read(self.file)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import numpy as np
 
 from qcandle.kernels.backend import Batch
 from qcandle.kernels.gpu.device import Launch
+from qcandle.kernels.gpu.host_calls import download_rows, upload_rows
 from qcandle.kernels.gpu.matrix import Matrix
 from qcandle.kernels.gpu.workspace import (
     TABLE_ENTRIES,
@@ -63,20 +64,23 @@ class GpuBackend(abc.ABC):
         return weights + cache + buffers + cls._scratch_bytes(program, max_tokens) + fill
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        space, outputs = self._space, {}
-        images = list(batch.image_rows(self.program))
+        space, images = self._space, list(batch.image_rows(self.program))
         shape, supplied = space.describe(batch, images), batch.supplied(self.program.inputs, self._lookups)
         for value, row, given in [*((value, 0, given) for value, given in supplied.items()), *images]:
-            rows = np.zeros((len(given), padded(value.width)), np.float32)
-            rows[:, : value.width] = given
-            self._gpu.upload(space.buffer(value).address + 4 * row * padded(value.width), rows)
+            self._supply(space.buffer(value).address + 4 * row * padded(value.width), given)
         for launch in self._launches_for(shape):
             launch()
-        for name, value in self.program.outputs.items():
-            rows = np.empty((shape.outputs if value.selected else shape.tokens, padded(value.width)), np.float32)
-            self._gpu.download(space.buffer(value).address, rows)
-            outputs[name] = np.ascontiguousarray(rows[:, : value.width])
-        return outputs
+        return {
+            name: self._output(name, batch, shape.outputs if value.selected else shape.tokens)
+            for name, value in self.program.outputs.items()
+        }
+
+    def _supply(self, address: int, rows: Any) -> None:
+        upload_rows(self._gpu, address, rows)
+
+    def _output(self, name: str, batch: Batch, count: int) -> Any:
+        value = self.program.outputs[name]
+        return download_rows(self._gpu, self._space.buffer(value), count, value.width)
 
     def close(self) -> None:
         for filler in self.fillers:

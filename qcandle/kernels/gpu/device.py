@@ -25,7 +25,7 @@ class GpuMemoryError(OutOfMemoryError):
     def __init__(self, needed: int, free: int) -> None:
         super().__init__(
             f"This needs {report.size(needed)} of GPU memory but only {report.size(free)} is free. "
-            "Lower --gpu-layers or --context, use --kv-type q8_0, or use a smaller quantization."
+            "Lower --gpu-layers or --context, or use --cpu-experts, --kv-type q8_0 or a smaller quantization."
         )
 
 

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from qcandle.kernels.gpu.device import Buffer, Launch
+from qcandle.kernels.gpu.host_calls import HostCall
 from qcandle.kernels.gpu.source import KernelSource
 from qcandle.kernels.gpu.workspace import COLUMNS, Shape, Workspace, padded
 from qcandle.kernels.layout import STRIP
@@ -31,6 +32,7 @@ class Lowering(abc.ABC):
             ops.Linear: self._linear, ops.HeadLinear: self._head_linear, ops.Route: self._route,
             ops.Experts: self._experts, ops.Attention: self._attention, ops.Convolution: self._convolution,
             ops.LinearAttention: self._linear_attention, ops.DecayingAverage: self._decaying_average,
+            ops.OnHost: self._on_host,
         }  # fmt: skip
         for op in program.ops:
             if type(op) is not ops.Lookup and self._count((op.outs or op.inputs)[0]):  # the host makes a lookup's rows
@@ -74,6 +76,11 @@ class Lowering(abc.ABC):
                 index_stride=space.table_stride, scale=float(op.scale), first=STRIP * strips.start,
                 rows=STRIP * len(strips),
             )  # fmt: skip
+
+    def _on_host(self, op: ops.OnHost) -> None:
+        space, out = self._space, op.outs[0]
+        inputs = [(space.buffer(value), value.width) for value in op.operands]
+        self.launches.append(HostCall(space.device, op.function, self._count(out), inputs, space.buffer(out)))
 
     def _normalize(self, x: Activations, norm: Normalization, out: Buffer) -> Buffer:
         run, vector = len(norm.weight), self._space.vector

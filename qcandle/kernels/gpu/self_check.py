@@ -24,12 +24,16 @@ from qcandle.quant.tensor import Tensor
 TOLERANCE = 0.04  # relative error; rounding the inputs to int8 gives about a third of it
 
 
+def random_layer(random: np.random.Generator, *shape: int, format: BlockFormat = Q4_K) -> Dense:
+    rows = random.normal(0, shape[-1] ** -0.5, (math.prod(shape[:-1]), shape[-1]))
+    return Dense(Tensor.from_bytes(format, shape, quantize_rows(rows, format)))
+
+
 def _program() -> Program:
     random, g, ones = np.random.default_rng(0), Graph(), np.ones(256, np.float32)
 
     def dense(*shape: int, format: BlockFormat = Q4_K) -> Dense:
-        rows = random.normal(0, 1 / 16, (math.prod(shape), 256))
-        return Dense(Tensor.from_bytes(format, (*shape, 256), quantize_rows(rows, format)))
+        return random_layer(random, *shape, 256, format=format)
 
     x = embedded = g.embed(dense(256).weight, 16.0)
     q, k, v = g.linears(g.rms_norm(x, ones, 1e-5), dense(256), dense(64), dense(64, format=Q6_K))
@@ -63,18 +67,26 @@ def _results(backend: Backend) -> list[np.ndarray]:
     return results
 
 
+def compare(actual: list[np.ndarray], expected: list[np.ndarray], tolerance: float = TOLERANCE) -> None:
+    rows = (pair for outputs in zip(actual, expected, strict=True) for pair in zip(*outputs, strict=True))
+    error = np.max([np.linalg.norm(row - right) / np.linalg.norm(right) for row, right in rows])
+    if not error < tolerance:
+        raise QcandleError(f"its results differ from the numpy backend's by {error:.0%}")
+
+
+def cache_key(kind: type[GpuBackend], device: Gpu) -> str:
+    """Of this card, driver and version of the kernels."""
+    folders = Path(__file__).parent, Path(inspect.getfile(kind)).parent
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.*")))
+    return cache.digest(device.description, *sources)
+
+
 def check(kind: type[GpuBackend], device: Gpu) -> None:
-    """Raises QcandleError if it fails. A pass is remembered for this card, driver and version of the kernels."""
+    """Raises QcandleError if it fails. A pass is remembered."""
 
     def run() -> bytes:
         program = _program()
-        expected, actual = _results(ReferenceBackend(program)), _results(kind(program, device))
-        rows = (pair for outputs in zip(actual, expected, strict=True) for pair in zip(*outputs, strict=True))
-        error = np.max([np.linalg.norm(row - right) / np.linalg.norm(right) for row, right in rows])
-        if not error < TOLERANCE:
-            raise QcandleError(f"its results differ from the numpy backend's by {error:.0%}")
+        compare(_results(kind(program, device)), _results(ReferenceBackend(program)))
         return b"passed"
 
-    folders = Path(__file__).parent, Path(inspect.getfile(kind)).parent
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.*")))
-    cache.cached("kernels", cache.digest(device.description, *sources), run)
+    cache.cached("kernels", cache_key(kind, device), run)

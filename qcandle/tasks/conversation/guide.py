@@ -33,6 +33,10 @@ class ChatGuide(Guide):
         self._ends = sorted(marks.tokenizer.end_ids)
         self._parser = ReplyParser(expected, weakref.proxy(self))  # a cycle would keep the grammars' memory
 
+    @property
+    def constrains(self) -> bool:
+        return super().constrains or self._budget is not None or self._whole is not None
+
     def forbid(self, logits: np.ndarray) -> None:
         if self._style and not self._forced and self._budget is not None and self._reasoning_tokens >= self._budget:
             self._forced += self.marks.tokens(self._style.close)

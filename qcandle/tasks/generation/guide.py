@@ -20,6 +20,11 @@ class Guide:
         self.marks, self.matcher = marks, matcher  # its text has marks for those control tokens, and lacks all others
         self.events: deque[Event] = deque()
 
+    @property
+    def constrains(self) -> bool:
+        """Whether `forbid` may do anything to the next logits."""
+        return self.matcher is not None
+
     def forbid(self, logits: np.ndarray) -> None:
         """Sets the logits of the tokens that may not come next to minus infinity."""
         if self.matcher:

@@ -10,6 +10,7 @@ import numpy as np
 
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
+from qcandle.kernels.backend import SHORTLIST
 from qcandle.runtime.request import Request
 from qcandle.runtime.sequence import Sequence
 from qcandle.tasks.generation.guide import Guide
@@ -39,6 +40,13 @@ def _parsed(text: str, schema: Any) -> Any:
         if isinstance(schema, TypedSchema):
             log.warning("The answer is not valid for its class, so `parsed` is None: %s", error)
         return None
+
+
+def _spread(shortlists: np.ndarray, vocabulary: int) -> np.ndarray:
+    """Rows of logits in which the tokens that are not listed cannot be chosen."""
+    rows = np.full((len(shortlists), vocabulary), -np.inf, np.float32)
+    np.put_along_axis(rows, shortlists[:, 0].astype(np.intp), shortlists[:, 1], 1)
+    return rows
 
 
 class Job(Request):
@@ -91,6 +99,13 @@ class Job(Request):
     def first_output(self) -> int:
         return self._unscored - 1 if self._unscored < self.prompt_length else len(self.tokens) - 1
 
+    @property
+    def shortlist(self) -> int:
+        if self._settings.logprobs is not None or self._unscored < self.prompt_length or self.guide.constrains:
+            return 0
+        read = self.sampler.most_read(len(self.tokens)) + self._restrictions.most_forbidden
+        return self._vocabulary if read <= SHORTLIST else 0
+
     def start(self, sequence: Sequence) -> None:
         super().start(sequence)
         if not self._started:
@@ -99,6 +114,8 @@ class Job(Request):
 
     def advance(self, rows: np.ndarray, draft: list[int]) -> None:
         """Each row after the first is valid only if the draft token before it is accepted."""
+        if rows.ndim == 3:
+            rows = _spread(rows, self._vocabulary)
         if self._unscored < self.prompt_length:
             rows = self._score(rows)
         for index, logits in enumerate(rows):

@@ -24,6 +24,11 @@ class Restrictions:
                 self._banned.setdefault(tuple(before), []).append(last)
         self._lengths = {len(before) for before in self._banned}
 
+    @property
+    def most_forbidden(self) -> float:
+        """Tokens, at any one position."""
+        return np.inf if len(self._allowed) or self._banned else len(self._too_early) + len(self._never)
+
     def forbid(self, logits: np.ndarray, tokens: list[int], generated: int) -> None:
         """An end token stays possible where a grammar allows nothing else."""
         if len(self._allowed):

@@ -39,6 +39,15 @@ class Sampler:
             tokens = np.arange(start, start + len(weights))
         return int(tokens[self._gumbel_max(tokens, weights, len(history)) if len(tokens) > 1 else 0])
 
+    def most_read(self, length: int) -> float:
+        """How many of the largest logits can affect the token that follows so many. A penalty may move one out."""
+        settings, counting = self._settings, (self._settings.presence_penalty, self._settings.frequency_penalty)
+        kept = 1 if settings.temperature < 1e-6 else settings.top_k
+        if kept <= 0 or settings.logit_bias or settings.repeat_penalty < 1 or min(counting) < 0:
+            return np.inf
+        recent = min(length, settings.repeat_last_n) if settings.repeat_penalty > 1 else 0
+        return kept + recent + any(counting) * (length - self._prompt_length)
+
     def penalize(self, logits: np.ndarray, history: list[int]) -> None:
         settings = self._settings
         if settings.repeat_penalty != 1 and settings.repeat_last_n:

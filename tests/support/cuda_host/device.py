@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from qcandle.base import cache
 from qcandle.kernels.gpu.device import Buffer, GpuMemoryError
 
 HERE = Path(__file__).parent
+RUNTIME = "".join((HERE / name).read_text() for name in ("threads.cpp", "tensor_cores.cpp"))
+_ONE_KERNEL = threading.Lock()  # all devices share the emulated threads
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 
@@ -46,11 +49,12 @@ def _view(address, shape, kind):
 
 
 class HostDevice:
-    name, description, processors = "cuda:0", "the host", 16
+    description, processors = "the host", 16
 
-    def __init__(self, memory=1 << 40):
-        self.free, self.replays, self._recording = memory, 0, False
-        self._threads = _library((HERE / "threads.cpp").read_text(), "-O1", "-fcf-protection=none")
+    def __init__(self, memory=1 << 40, index=0, paths=()):
+        self.name, self.paths, self.fetched = f"cuda:{index}", frozenset(paths), 0
+        self.free, self.replays, self._recording, self.launched = memory, 0, False, []
+        self._threads = _library(RUNTIME, "-O1", "-fcf-protection=none")
 
     def free_memory(self):
         return self.free
@@ -73,6 +77,16 @@ class HostDevice:
     def copy(self, target, source):
         ctypes.memmove(target.address, source.address, source.size)
 
+    def synchronize(self):
+        pass
+
+    def link_from(self, source):
+        def link(address, buffer):
+            self.fetched += 1
+            ctypes.memmove(address, buffer.address, buffer.size)
+
+        return link
+
     def launcher(self, source, kernel, grid, threads, arguments):
         flags = ("-O1", "-fno-gnu-unique", "-fno-strict-aliasing", "-Wno-unknown-pragmas")
         checks = ("-fsanitize=address,alignment,bounds", "-fsanitize-undefined-trap-on-error") if SANITIZED else ()
@@ -80,7 +94,13 @@ class HostDevice:
         most, size = (ctypes.c_int.in_dll(library, f"{kernel}_{what}").value for what in ("threads", "size"))
         assert len(arguments) == size and 0 < threads <= most and threads % 32 == 0
         assert min(grid) > 0 and max(grid[1:]) < 65536
-        return lambda: self._threads.launch(library[f"{kernel}_entry"], arguments, *grid, threads)
+
+        def launch():
+            with _ONE_KERNEL:
+                self.launched.append(kernel)
+                self._threads.launch(library[f"{kernel}_entry"], arguments, *grid, threads)
+
+        return launch
 
     def multiply(self, half, weights, inputs, sums, rows, tokens, columns):
         assert not self._recording, "CuPy refuses cuBLAS calls while a graph is recorded"

@@ -5,7 +5,8 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern "C" void synchronize(bool whole_block);
-extern "C" unsigned exchange(unsigned mine, int lane);
+extern "C" const unsigned (*gather(const unsigned* mine, int words))[8];
+extern "C" int count_votes(bool vote);
 
 #define __shared__ static  // blocks run one after another
 #define INLINE inline
@@ -49,12 +50,14 @@ INLINE void prefetch(const void* address) { (void)*(const volatile char*)address
 INLINE void await_inputs() {}
 
 INLINE void __syncthreads() { synchronize(true); }
+INLINE int __syncthreads_count(int vote) { return count_votes(vote); }
 INLINE void __syncwarp() { synchronize(false); }
 INLINE void __threadfence() {}
 INLINE int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
 template <class T>
 INLINE T __shfl_sync(unsigned, T x, int lane) {
-    return bits_as<T>(exchange(bits_as<unsigned>(x), lane));
+    const unsigned mine = bits_as<unsigned>(x);
+    return bits_as<T>(gather(&mine, 1)[lane][0]);
 }
 template <class T>
 INLINE T __shfl_xor_sync(unsigned, T x, int mask) {
@@ -71,4 +74,23 @@ INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     for (int i = 0; i < 4; i++)
         result |= (((unsigned long long)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
     return result;
+}
+
+// From tensor_cores.cpp.
+extern "C" unsigned to_halves(float, float), subtract_halves(unsigned, unsigned);
+extern "C" unsigned fma_halves(unsigned, unsigned, unsigned);
+extern "C" void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+extern "C" void distribute(unsigned (&m)[4], uint4 row, bool transposed), defer_copy(uint4* target, uint4 bytes);
+extern "C" void await_copies();
+
+// The memory is touched here, where the sanitizers see it.
+template <bool TRANSPOSED>
+INLINE void load_matrices(unsigned (&m)[4], const void* row) {
+    distribute(m, *(const uint4*)row, TRANSPOSED);
+}
+
+// Until the copy is awaited, its target holds NaN.
+INLINE void start_copy(uint4* target, const uint4* source) {
+    *target = {~0u, ~0u, ~0u, ~0u};
+    defer_copy(target, *source);
 }

@@ -19,12 +19,12 @@ struct Thread {
     void* resume[5];
     bool created, done;
     Barrier* barrier;
-    unsigned generation, turn;
+    unsigned generation, turn, votes;
 };
 
 Thread threads[THREADS];
 Barrier block, warps[THREADS / 32];
-unsigned mailboxes[2][THREADS];
+unsigned mailboxes[2][THREADS][8], ballots[3];
 void* scheduler[5];
 void (*kernel)(const void*);
 const void* arguments;
@@ -59,9 +59,9 @@ void serve() {
 }
 
 void run_block() {
-    block = {blockDim.x};
+    block = {blockDim.x}, ballots[0] = 0;
     for (unsigned t = 0; t < blockDim.x; t++)
-        warps[t / 32] = {32}, threads[t].done = false, threads[t].barrier = 0, threads[t].turn = 0;
+        warps[t / 32] = {32}, threads[t].done = false, threads[t].barrier = 0, threads[t].turn = threads[t].votes = 0;
     while (block.members) {
         bool moved = false;
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
@@ -82,11 +82,20 @@ extern "C" void synchronize(bool whole_block) {
     give_way();
 }
 
-extern "C" unsigned exchange(unsigned mine, int lane) {
-    unsigned* mailbox = mailboxes[threads[threadIdx.x].turn++ % 2];
-    mailbox[threadIdx.x] = mine;
+// Each lane gives up to eight words, and gets those of its whole warp.
+extern "C" const unsigned (*gather(const unsigned* mine, int words))[8] {
+    auto* mailbox = mailboxes[threads[threadIdx.x].turn++ % 2];
+    for (int i = 0; i < words; i++) mailbox[threadIdx.x][i] = mine[i];
+    if (warps[threadIdx.x / 32].members < 32) fputs("a lane has left its warp\n", stderr), abort();
     synchronize(false);
-    return mailbox[threadIdx.x / 32 * 32 + lane];
+    return mailbox + threadIdx.x / 32 * 32;
+}
+
+extern "C" int count_votes(bool vote) {
+    const unsigned round = threads[threadIdx.x].votes++;
+    ballots[round % 3] += vote, ballots[(round + 1) % 3] = 0;
+    synchronize(true);
+    return ballots[round % 3];
 }
 
 extern "C" void launch(void (*entry)(const void*), const void* packed, unsigned x, unsigned y, unsigned z,
