@@ -105,6 +105,8 @@ def llama_server(model, args, context):
     command = [Path(os.environ["LLAMA_CPP_DIR"]) / "build/bin/llama-server", "-m", model, "-t", args.threads]
     command += ["--host", "127.0.0.1", "--port", port, "--offline", "--jinja", "--chat-template-file", TEMPLATE]
     command += ["-np", 2, "-c", 2 * context, *args.peer_flags.split()]  # a slot for each conversation
+    architecture = open_file(model).metadata["general.architecture"]
+    command += ["--override-kv", f"{architecture}.context_length=int:{context}"]  # or it stops at the model's own
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(map(str, command), stdout=log, stderr=log) as process:
         try:
             while True:
