@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I16, I32, Value, Variable
-from qcandle.kernels.cpu.kv_cache import VALUE_LIMIT, Heads
+from qcandle.kernels.cpu.kv_cache import VALUE_LIMIT, Heads, Part
 from qcandle.program.state import PAGE
 
 SEGMENT = 256
@@ -33,6 +33,20 @@ def partial_size(heads: Heads) -> int:
 
 def tile_scratch_size(heads: Heads) -> int:
     return (TILE + 1) * 4 * SEGMENT + TILE * partial_size(heads)
+
+
+class _Streams:
+    """Prefetches from several addresses in turn, since memory serves a few sequential streams faster than one."""
+
+    def __init__(self, k: Machine, starts: list[Value]) -> None:
+        self._k, self._cursors = k, [k.variable(start) for start in starts]
+
+    def fetch(self, size: int) -> None:
+        current, *others = (cursor.value for cursor in self._cursors)
+        for line in range(0, size, 64):
+            self._k.prefetch(current + line, self._k.isa.stream_level)
+        for cursor, value in zip(self._cursors, [*others, current + size], strict=True):
+            cursor.value = value
 
 
 class Tile:
@@ -57,12 +71,13 @@ class Tile:
 
     def score(self) -> None:
         k, keys, width = self.k, self.heads.keys, min(PAGE, self._vectors * self.k.lanes)
-        ahead = self._first.where(keys.bytes, 0)
         with k.loop(self.low // width * width, self.high, width) as position:
             page, slot, totals = self._page(position), position % PAGE, self._totals(width)
+            share, number = width * keys.padded * keys.item, position % SEGMENT // width
             if self.heads.latent:
-                ahead = self._first.where(self._page(position + PAGE) - page, 0)
+                streams = _Streams(k, [self._page(position + self._first.where(PAGE, 0)) + slot // width * share])
             else:
+                streams = self._streams(self.heads.values, 0, keys.bytes, number * share, share)
                 with k.when(self._first & slot.equals(0)):
                     self.heads.values.prefetch_scales(k, page + keys.bytes)
                     keys.prefetch_scales(k, self._page(position + SEGMENT))
@@ -73,7 +88,7 @@ class Tile:
                 with k.loop(run.start, run.stop, keys.depth) as dimension:
                     query = self._queries + dimension * (4 // keys.depth)
                     factors = [query + row * self.heads.query_size for row in self.rows]
-                    self._accumulate(totals, factors, self.heads.key(page, dimension, slot), ahead, scale)
+                    self._accumulate(totals, factors, self.heads.key(page, dimension, slot), streams, scale)
             for (row, column), total in totals.items():
                 k.store(self._score(row, position) + 4 * column, self._as_score(total.value, row, scale, column))
 
@@ -112,16 +127,34 @@ class Tile:
             totals = self._totals(width)
             with k.loop(self.low // PAGE * PAGE, self.high, PAGE) as base:
                 page, weights = self._page(base), self._scratch + base % SEGMENT * size
-                ahead = self._first.where(self._page(base + SEGMENT) - page - heads.keys.bytes, 0)
+                share = PAGE * width * values.item
+                number = dimension // width * (SEGMENT // PAGE) + base % SEGMENT // PAGE
+                streams = self._streams(heads.keys, SEGMENT, 0, number * share, share)
                 with k.loop((self.low // depth * depth - base).max(0), (self.high - base).min(PAGE), depth) as slot:
 
                     def scale(column: int) -> Value:
                         return values.load_scales(k, page + heads.keys.bytes, dimension // 32 + column // 32, slot, 1)
 
                     factors = [weights + slot * size + row * (4 * SEGMENT) for row in self.rows]
-                    self._accumulate(totals, factors, heads.value(page, dimension, slot), ahead, scale)
+                    self._accumulate(totals, factors, heads.value(page, dimension, slot), streams, scale)
             for (row, column), total in totals.items():
                 k.store(self.result(row) + (dimension + column) * 4, self._as_result(total.value, row))
+
+    def _streams(self, part: Part, later: int, start: int, done: Value, share: int) -> _Streams:
+        """For `share` bytes, after the first `done`, of the `part` at `start` in the pages `later` positions on.
+
+        A tile of few rows waits for memory, so it takes them from all the pages of a full segment at once.
+        """
+        pages, size = SEGMENT // PAGE, PAGE * part.padded * part.item
+        count = pages if len(self.rows) < TILE else 1
+        spread = (self.high - self.low).equals(SEGMENT) & (count > 1)
+
+        def address(offset: Value) -> Value:
+            position = (self.low // SEGMENT * SEGMENT + offset // size * PAGE).min(self.high - 1)
+            return self._first.where(self._page(position + later) + start + offset % size, self._scratch)
+
+        offsets = (spread.where(done // pages + each * size, done + each * share // count) for each in range(count))
+        return _Streams(self.k, [address(offset) for offset in offsets])
 
     def _score(self, row: int | Value, position: Value) -> Value:
         return self._scratch + (position % SEGMENT + row * SEGMENT) * 4
@@ -136,15 +169,14 @@ class Tile:
         return {key: k.variable(k.constant(k.floats if self.heads.keys.depth == 1 else k.ints, 0)) for key in order}
 
     def _accumulate(
-        self, totals: Totals, factors: list[Value], cached: Value, ahead: Value, scale: Callable[[int], Value]
+        self, totals: Totals, factors: list[Value], cached: Value, streams: _Streams, scale: Callable[[int], Value]
     ) -> None:
         """totals[row, column] += the lane at factors[row] * the cached vector at `column`"""
         k, part = self.k, self.heads.keys  # the values have the same type
         lane, kind = part.item * part.depth, F32 if part.depth == 1 else I32
         factor = functools.cache(lambda row: k.load(factors[row], kind).spread(k.lanes))
         operand = functools.cache(lambda column: part.load(k, cached + column * lane, lambda: scale(column)))
-        for line in range(0, (max(totals)[1] + k.lanes) * lane, 64):
-            k.prefetch(cached + ahead + line, k.isa.stream_level)
+        streams.fetch((max(totals)[1] + k.lanes) * lane)
         for (row, column), total in totals.items():
             total.value = self._multiply_add(operand(column), factor(row), total.value)
 
