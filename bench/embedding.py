@@ -97,7 +97,7 @@ def peer(job: dict, flash: bool):
     def run(texts: list[str]) -> np.ndarray:
         results, waiting = [], []
         for text in texts:
-            *ids, closing = query + model.tokenize(text.encode())[bool(query) :]
+            *ids, closing = query + model.tokenize(text.encode(), special=True)[bool(query) :]
             ids = [*ids[: job["length"] - 1], closing]
             if len(waiting) == params.n_seq_max or sum(map(len, waiting)) + len(ids) > params.n_batch:
                 results, waiting = results + step(waiting), []
