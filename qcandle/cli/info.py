@@ -27,6 +27,17 @@ def _gpus() -> list[str]:
     return found
 
 
+def _adapters() -> list[str]:
+    try:
+        devices.require_wgpu()
+    except QcandleError as error:
+        return [f"none. {error}"]
+    from qcandle.kernels.webgpu import adapters
+
+    found = [f"webgpu:{index} {adapters.describe(each)}" for index, each in enumerate(adapters.list_adapters())]
+    return found or [f"none. {adapters.REMEDY}"]
+
+
 def run(args: argparse.Namespace) -> None:
     size = 0
     for path in cache.folder().rglob("*"):
@@ -39,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         ("Threads", str(system.default_threads())),
         ("Free memory", report.size(system.available_memory())),
         *(("GPU", gpu) for gpu in _gpus()),
+        *(("WebGPU", adapter) for adapter in _adapters()),
         ("Cache", f"{cache.folder()} ({report.size(size)})"),
     ]
     for name, value in lines:

@@ -56,7 +56,7 @@ def add_model_options(parser: argparse.ArgumentParser, threads: Callable[[str], 
     add = parser.add_argument_group("model").add_argument
     add("-t", "--threads", type=threads, metavar="N", help="CPU threads (default: the physical cores)")
     add("-c", "--context", type=int, metavar="N", help="most tokens in a sequence (default: the model's own)")
-    add("--device", default="auto", help="auto (default), cpu, cuda[:N], or several GPUs as cuda:0,cuda:1")
+    add("--device", default="auto", help="auto (default), cpu, cuda[:N], webgpu[:N], or several GPUs as cuda:0,cuda:1")
     add("--gpu-layers", type=int, metavar="N", help="layers on the GPU; the rest run on the CPU")
     summary = "with a GPU, keep the experts on the CPU: all, or those of the first N layers"
     add("--cpu-experts", type=_layers, nargs="?", const=True, metavar="N", help=summary)

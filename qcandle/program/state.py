@@ -68,7 +68,7 @@ def whole_stripes(values: int) -> int:
 def head_page_bytes(size: int, storage: Storage, padding: int) -> int:
     """One head's keys, or values, in one page. q8_0 has a 16-bit scale for every 32 values, and i16 one for all."""
     padded = -(-size // padding) * padding
-    return PAGE * {"f16": 2 * padded, "i16": 2 * padded + 2, "q8_0": padded + 2 * -(-size // 32)}[storage]
+    return PAGE * {"f16": 2 * padded, "i16": 2 * padded + 2, "q8_0": padded + 2 * -(-padded // 32)}[storage]
 
 
 class StateLayout:

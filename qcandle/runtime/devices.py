@@ -18,6 +18,8 @@ from qcandle.runtime.engine import Engine
 if TYPE_CHECKING:
     from qcandle.kernels.cpu import CpuBackend
     from qcandle.kernels.cuda.device import Device
+    from qcandle.kernels.gpu.device import Gpu
+    from qcandle.kernels.webgpu.device import Device as WebGpuDevice
 
 HEADROOM = 256 << 20  # for cuBLAS, kernels and graphs; or for the state of a model whose companion is loaded
 
@@ -79,6 +81,29 @@ def open_gpu(index: int = 0) -> "Device":
     return gpu
 
 
+def require_wgpu() -> None:
+    if not importlib.util.find_spec("wgpu"):
+        raise QcandleError('wgpu is not installed. In a checkout of qcandle, run `pip install ".[webgpu]"`.')
+
+
+def open_webgpu(index: int = 0) -> "WebGpuDevice":
+    """Drivers differ, so an adapter must pass the self-check even when it is asked for by name."""
+    require_wgpu()
+    from qcandle.kernels.gpu import self_check
+    from qcandle.kernels.webgpu import WebGpuBackend
+    from qcandle.kernels.webgpu.device import Device
+
+    gpu = Device(index)
+    try:
+        self_check.check(WebGpuBackend, gpu)
+    except QcandleError as error:
+        problem = str(error).removesuffix(" Use --device cpu.").rstrip(".")
+        raise QcandleError(f"{gpu.name} failed its check: {problem}. Use --device cpu.") from None
+    if gpu.software:
+        report.log.warning("%s is a software adapter. --device cpu is many times faster.", gpu.name)
+    return gpu
+
+
 def _checked_gpu() -> "Device | None":
     """The GPU that `auto` may use. Without CuPy nobody has asked for one, so nothing is said."""
     if not importlib.util.find_spec("cupy"):
@@ -96,23 +121,27 @@ def _checked_gpu() -> "Device | None":
 
 
 def _on_gpu(
-    program: Program, gpu: "Device", layers: int | None, cpu_experts: int | None, context: int, kv_type: KVType,
+    program: Program, gpu: "Gpu", layers: int | None, cpu_experts: int | None, context: int, kv_type: KVType,
     on_cpu: Callable[..., "CpuBackend"],
 ) -> Backend:  # fmt: skip
     from qcandle.kernels.cuda import CudaBackend
     from qcandle.kernels.gpu.backend import MAX_TOKENS
+    from qcandle.kernels.webgpu import WebGpuBackend
     from qcandle.runtime.placement import on_gpu
 
+    kind = WebGpuBackend if gpu.name.startswith("webgpu") else CudaBackend
     return on_gpu(
-        program, CudaBackend, gpu, on_cpu, layers=layers, cpu_experts=cpu_experts, context=context, kv_type=kv_type,
+        program, kind, gpu, on_cpu, layers=layers, cpu_experts=cpu_experts, context=context, kv_type=kv_type,
         batch=_batch_size(program, context, MAX_TOKENS), headroom=HEADROOM,
     )  # fmt: skip
 
 
 def check_device(device: str, gpu_layers: int | None) -> None:
-    pattern = r"auto|cpu|numpy|cuda|cuda:[0-9]{1,4}(,cuda:[0-9]{1,4})*"
+    pattern = r"auto|cpu|numpy|webgpu(:[0-9]{1,4})?|cuda|cuda:[0-9]{1,4}(,cuda:[0-9]{1,4})*"
     if not isinstance(device, str) or not re.fullmatch(pattern, device):
-        raise QcandleError(f"Unknown device {device!r}. Use auto, cpu, cuda, cuda:N, or a list such as cuda:0,cuda:1.")
+        raise QcandleError(
+            f"Unknown device {device!r}. Use auto, cpu, cuda[:N], webgpu[:N], or a list such as cuda:0,cuda:1."
+        )
     if len(numbers := re.findall("[0-9]+", device)) > len(set(map(int, numbers))):
         raise QcandleError(f"The device {device!r} names a GPU twice.")
     if device == "cpu" and gpu_layers:
@@ -184,7 +213,7 @@ def create_backend(
     lender: Engine | None = None,
     whole: Program | None = None,
 ) -> Backend:
-    """`device` is auto, cpu, cuda[:N], or numpy for the reference backend. With no GPU, any `cpu_program` is run.
+    """`device` is auto, cpu, cuda[:N], webgpu[:N], or numpy for the reference. With no GPU, any `cpu_program` is run.
 
     On the CPU, the matrices that a `lender` holds are not loaded again. If `program` is a range of layers, it gets
     the arithmetic and the batch size that the `whole` would.
@@ -200,12 +229,14 @@ def create_backend(
         from qcandle.kernels.reference import ReferenceBackend
 
         return ReferenceBackend(program, kv_type, _batch_size(whole or program, context, 512))
+    gpu: Gpu | None
     if device == "cpu" or gpu_layers == 0:
         gpu = None
     elif device == "auto" and not gpu_layers:
         gpu = _checked_gpu()
     else:
-        gpu = open_gpu(int(device.partition(":")[2] or 0))
+        api, _, index = device.partition(":")
+        gpu = open_webgpu(int(index or 0)) if api == "webgpu" else open_gpu(int(index or 0))
     on_cpu = functools.partial(
         _on_cpu, context=context, kv_type=kv_type, threads=threads, mmap=mmap, lender=lender, whole=whole
     )

@@ -5,15 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from qcandle.kernels.gpu.matrix import slab_words
+from qcandle.kernels.gpu.matrix import multiplies_in_half, slab_words
 from qcandle.kernels.gpu.source import gather_bits
 from qcandle.kernels.layout import layout_of
 from qcandle.quant.formats import BlockFormat, FloatFormat
-
-
-def multiplies_in_half(format: FloatFormat | BlockFormat) -> bool:
-    """F32 and BF16 hold values that float16 cannot, so cuBLAS takes them as float32."""
-    return not isinstance(format, FloatFormat) or format.exponent_bits == 5
 
 
 def _switch(signature: str, cases: Iterable[str]) -> str:

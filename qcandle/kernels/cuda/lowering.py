@@ -4,11 +4,11 @@ import functools
 import math
 from typing import Any
 
-from qcandle.kernels.cuda.formats import multiplies_in_half
 from qcandle.kernels.cuda.sources import Source
 from qcandle.kernels.cuda.workspace import CudaWorkspace
 from qcandle.kernels.gpu.device import Buffer
 from qcandle.kernels.gpu.lowering import FUSED_TOKENS, NO_OPERAND, Lowering, filled
+from qcandle.kernels.gpu.matrix import multiplies_in_half
 from qcandle.kernels.gpu.workspace import padded
 from qcandle.kernels.layout import STRIP
 from qcandle.program import ops

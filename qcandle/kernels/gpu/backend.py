@@ -33,12 +33,16 @@ class GpuBackend(abc.ABC):
     ) -> None:  # fmt: skip
         """A filler is given the `blocks` that it writes."""
         self.device, self.max_tokens, self._gpu, self.program = device.name, max_tokens, device, program
-        self.layout, self._lookups = state_layout(program, kv_type), program.lookups
+        self.layout, self._lookups = self._state_layout(program, kv_type), program.lookups
         self.blocks = blocks or self._create_blocks(self.layout)
         self._space = self._create_workspace()
         self._launches: dict[Shape, list[Launch]] = {}
         fill = program.fill
         self.fillers: list[GpuBackend] = [type(self)(fill, device, kv_type, max_tokens, self.blocks)] if fill else []
+
+    @staticmethod
+    def _state_layout(program: Program, kv_type: KVType) -> StateLayout:
+        return state_layout(program, kv_type)
 
     @abc.abstractmethod
     def _create_blocks(self, layout: StateLayout) -> Blocks: ...
@@ -57,7 +61,7 @@ class GpuBackend(abc.ABC):
     @classmethod
     def memory_needed(cls, program: Program, positions: int, kv_type: KVType, max_tokens: int = MAX_TOKENS) -> int:
         """For the weights, the buffers and a cache of `positions`."""
-        cache = state_layout(program, kv_type).sequence_bytes(positions, max_tokens)
+        cache = cls._state_layout(program, kv_type).sequence_bytes(positions, max_tokens)
         buffers = 8 * TABLE_ENTRIES + _SMALL_BUFFERS + 4 * max_tokens * sum(map(padded, activation_widths(program)))
         fill = cls.memory_needed(program.fill, 0, kv_type, max_tokens) if program.fill else 0
         weights = sum(Matrix(tensor).nbytes for tensor in program.matrices)

@@ -11,6 +11,11 @@ def slab_words(format: FloatFormat | BlockFormat) -> int:
     return -(-SLAB // layout_of(format).block * layout_of(format).size // 4)
 
 
+def multiplies_in_half(format: FloatFormat | BlockFormat) -> bool:
+    """F32 and BF16 hold values that float16 cannot, so a prompt's products take them as float32."""
+    return not isinstance(format, FloatFormat) or format.exponent_bits == 5
+
+
 class Matrix(Strips):
     """[expert][strip][slab], with rows padded to whole slabs. If it exceeds `largest_buffer`, it is in pieces."""
 

@@ -56,6 +56,7 @@ class Shape(NamedTuple):
     tokens: int
     outputs: int
     one_each: bool  # no two tokens are of one sequence
+    splits: int = 1  # of each context, if the backend chooses them on the host
 
 
 class Workspace(abc.ABC):
