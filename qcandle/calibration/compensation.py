@@ -7,12 +7,11 @@ from the last column to the first, each can cancel what the errors before it add
 
 import numpy as np
 
-from qcandle.calibration import rounding
 from qcandle.calibration.coordinate_descent import PANEL, CoordinateDescent
-from qcandle.calibration.rounded import Rounded
+from qcandle.calibration.rounded import Rounded, Shares
 from qcandle.calibration.workers import runs
 from qcandle.quant import codec
-from qcandle.quant.formats import BlockFormat
+from qcandle.quant.formats import QuantizedFormat
 
 STAGES = 32  # in which the rows of a head are rounded
 
@@ -44,7 +43,7 @@ class Factor:
             lower[stop:, start:stop] = panel[stop - start :] @ self._inverses[-1].T
         corners = np.stack([lower[at : at + group, at : at + group] for at in range(0, len(lower), group)])
         self.spreads = np.linalg.inv(corners).transpose(0, 2, 1).copy()
-        self.shares = rounding.shares(corners)
+        self.shares = Shares(corners, self.order.reshape(-1, group) % group)
         self.importance = np.square(lower.diagonal())[np.argsort(self.order)]
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
@@ -59,7 +58,7 @@ class Factor:
 
 
 def compensate(
-    values: np.ndarray, format: BlockFormat, factor: Factor, descent: CoordinateDescent | None = None
+    values: np.ndarray, format: QuantizedFormat, factor: Factor, descent: CoordinateDescent | None = None
 ) -> np.ndarray:
     """Finite float32 [rows, columns] to uint8 [rows, row bytes]."""
     rounded, size = Rounded(values, format, factor.importance), format.group
@@ -70,7 +69,7 @@ def compensate(
             end, place = at + size, at // size
             owed = carried[at - start : end - start] + factor.lower[end:stop, at:end].T @ errors[end:stop]
             wanted, group = errors[at:end] + factor.spreads[place] @ owed, factor.groups[place]
-            choice = rounded.choose(group, wanted, factor.shares[place])
+            choice = rounded.choose(group, wanted, factor.shares, place)
             rounded.codes[factor.order[at:end]], rounded.scales[group], rounded.mins[group] = choice
             errors[at:end] -= wanted
     if descent:
@@ -78,7 +77,7 @@ def compensate(
     return rounded.pack()
 
 
-def compensate_heads(values: np.ndarray, format: BlockFormat, factor: Factor, costs: np.ndarray) -> np.ndarray:
+def compensate_heads(values: np.ndarray, format: QuantizedFormat, factor: Factor, costs: np.ndarray) -> np.ndarray:
     """Rows also make up for each other, within heads whose errors `e` cost `e @ costs[head] @ e`.
 
     The costliest rows of every head are rounded first, and the rest then move to cancel what they can of those errors.

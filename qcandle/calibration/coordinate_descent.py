@@ -6,8 +6,7 @@ new scale and codes are kept where they lower the row's error. A second sweep wo
 
 import numpy as np
 
-from qcandle.calibration import rounding
-from qcandle.calibration.rounded import Rounded
+from qcandle.calibration.rounded import Rounded, Shares
 from qcandle.calibration.workers import runs
 
 PANEL = 256  # columns per matrix product
@@ -20,7 +19,7 @@ class CoordinateDescent:
         corners = np.stack([covariance[own, own] + np.diag(added[own]) for own in runs(len(added), group)], dtype=float)
         self._inverses = np.linalg.inv(corners).astype(np.float32)
         self._corners = (corners / corners.max((1, 2), keepdims=True)).astype(np.float32)
-        self._shares = rounding.shares(np.linalg.cholesky(self._corners))
+        self._shares = Shares(np.linalg.cholesky(self._corners))
 
     def sweep(self, rounded: Rounded, errors: np.ndarray) -> None:
         """`errors` are the values less what `rounded` stores for them, and are kept so."""
@@ -39,7 +38,7 @@ class CoordinateDescent:
         step = self._inverses[group] @ slope  # to the values that would be best if any could be stored
         best = values - errors + step
         stored = best.copy()
-        choice = rounded.choose(group, stored, self._shares[group])
+        choice = rounded.choose(group, stored, self._shares, group)
         new, old = (np.einsum("ij,ij->j", miss, self._corners[group] @ miss) for miss in (best - stored, step))
         kept = rounded.codes[own], rounded.scales[group], rounded.mins[group], errors
         for target, source in zip(kept, (*choice, values - stored), strict=True):

@@ -23,7 +23,7 @@ from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan
 from qcandle.loaders.model_file import ModelFile
 from qcandle.program.ops import Activations, Linear, Op
-from qcandle.quant.formats import BlockFormat
+from qcandle.quant.formats import QuantizedFormat
 from qcandle.quant.tensor import Tensor
 
 EMBEDDING = "token_embd.weight"
@@ -41,7 +41,7 @@ def _residual(op: Linear) -> Activations | None:
 
 class _Calibration:
     def __init__(
-        self, formats: dict[str, BlockFormat], file: ModelFile, chunks: np.ndarray, workers: Workers, spool: Spool
+        self, formats: dict[str, QuantizedFormat], file: ModelFile, chunks: np.ndarray, workers: Workers, spool: Spool
     ) -> None:
         self.program, _ = named_program(file)
         self.original = Stream(self.program, chunks[: FOLLOWED // chunks.shape[1]], workers)
@@ -118,7 +118,7 @@ def quantize(
     formats = {
         name: format
         for name, format in plan.items()
-        if name in names and isinstance(format, BlockFormat) and format != file.tensors[name].format
+        if name in names and isinstance(format, QuantizedFormat) and format != file.tensors[name].format
     }
     scales = balance.scales(file, formats, chunks, workers)
     rescaled = scales.rescaled(file)

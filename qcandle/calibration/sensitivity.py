@@ -23,7 +23,7 @@ from qcandle.converter.encode import encode
 from qcandle.loaders.model_file import ModelFile
 from qcandle.measure import perplexity
 from qcandle.quant import codec
-from qcandle.quant.formats import F32, Q8_0, BlockFormat
+from qcandle.quant.formats import F32, Q8_0, QuantizedFormat
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.devices import create_engine
 from qcandle.runtime.engine import Feed
@@ -38,7 +38,7 @@ SAMPLE_ROWS = 64
 SURVEY_TOKENS = 4096
 PROBES, PROBE_LENGTH = 12, 96
 
-Costs = dict[str, dict[BlockFormat, float]]
+Costs = dict[str, dict[QuantizedFormat, float]]
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Errors:
     """Squared errors in a matrix's output: from each type, and from noise as large as the matrix."""
 
     noise: float = 1e-30
-    types: dict[BlockFormat, float] = field(default_factory=lambda: defaultdict(float))
+    types: dict[QuantizedFormat, float] = field(default_factory=lambda: defaultdict(float))
 
 
 def _sample(tensor: Tensor) -> np.ndarray:
@@ -55,12 +55,12 @@ def _sample(tensor: Tensor) -> np.ndarray:
 
 
 def _survey(
-    file: ModelFile, choices: dict[str, list[BlockFormat]], chunks: np.ndarray, workers: Workers
+    file: ModelFile, choices: dict[str, list[QuantizedFormat]], chunks: np.ndarray, workers: Workers
 ) -> dict[str, _Errors]:
     """A tied embedding's two uses are listed apart, as if the model had an output matrix."""
     errors: dict[str, _Errors] = defaultdict(_Errors)
 
-    def as_table(name: str, values: np.ndarray, format: BlockFormat, data: np.ndarray) -> None:
+    def as_table(name: str, values: np.ndarray, format: QuantizedFormat, data: np.ndarray) -> None:
         errors[name].noise = float(np.square(values).sum()) + 1e-30
         errors[name].types[format] = float(np.square(codec.dequantize(format, data) - values).sum())
 
@@ -148,7 +148,7 @@ def _probe(proxy: ModelFile, names: list[str], chunks: np.ndarray, seed: int, th
 def measure(
     file: ModelFile,
     proxy: ModelFile,
-    choices: dict[str, list[BlockFormat]],
+    choices: dict[str, list[QuantizedFormat]],
     chunks: np.ndarray,
     seed: int,
     workers: Workers,
@@ -167,7 +167,7 @@ def measure(
     return costs
 
 
-def _typical_costs(file: ModelFile, costs: Costs, measured: list[str], name: str) -> dict[BlockFormat, float]:
+def _typical_costs(file: ModelFile, costs: Costs, measured: list[str], name: str) -> dict[QuantizedFormat, float]:
     """Those of the median matrix, for each weight. An error's power falls by four with each bit."""
 
     def weights(name: str) -> int:

@@ -16,12 +16,16 @@ from qcandle.quant.tensor import Tensor
 FILE_TYPES = {
     "Q2_K": 10, "Q3_K_S": 11, "Q3_K_M": 12, "Q3_K_L": 13, "Q4_K_S": 14, "Q4_K_M": 15, "Q5_K_S": 16, "Q5_K_M": 17,
     "Q6_K": 18, "Q4_0": 2, "Q4_1": 3, "Q5_0": 8, "Q5_1": 9, "Q8_0": 7, "IQ4_NL": 25, "IQ4_XS": 30,
+    "IQ1_S": 24, "IQ1_M": 31, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ2_S": 28, "IQ2_M": 29,
+    "IQ3_XXS": 23, "IQ3_S": 26, "IQ3_XS": 22, "IQ3_M": 27,
     "MXFP4_MOE": 38, "MXFP4": 38, "F16": 1, "BF16": 32, "F32": 0,
 }  # fmt: skip
 """Each mix and its number in `general.file_type`."""
 
 COPY = "COPY"  # every tensor keeps its type
 MIXES = (*FILE_TYPES, COPY)
+
+_BASES = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
 
 
 def mix_named(name: str) -> str:
@@ -33,7 +37,8 @@ def mix_named(name: str) -> str:
 
 def base_format(mix: str) -> Format:
     """The type of every matrix that no rule picks out."""
-    return WRITABLE[re.sub(r"_(S|M|L|MOE)$", "", mix)]
+    name = _BASES.get(mix, mix)
+    return WRITABLE[name if name in WRITABLE else re.sub(r"_(S|M|L|MOE)$", "", name)]
 
 
 def tower_mix(mix: str) -> str:
@@ -55,6 +60,7 @@ class Place:
 
     index: int  # among the `count` matrices of its role; see `_ranks`
     count: int
+    position: int  # the same, except that it is never a layer number
     layers: int
     experts: int
     sharing: int  # query heads per KV head
@@ -66,9 +72,14 @@ class Place:
         return self.index < self.count // fraction
 
     @property
+    def middle(self) -> bool:
+        """Neither in the first eighth of the layers nor in the last."""
+        return not self.first(8) and self.index < 7 * self.count // 8
+
+    @property
     def favoured(self) -> bool:
         """The first and last eighth of the layers, and every third one between them."""
-        return self.first(8) or self.index >= 7 * self.count // 8 or (self.index - self.count // 8) % 3 == 2
+        return not self.middle or (self.index - self.count // 8) % 3 == 2
 
     @property
     def falcon(self) -> bool:
@@ -80,12 +91,15 @@ class Place:
         return self.layers == depths.get(self.architecture)
 
 
-_VALUES, _DOWN, _OUT = ".*attn_(v|qkv|qkv_gate|kv_b)", ".*ffn_down.*", ".*attn_output"
+_VALUES, _OUT = ".*attn_(v|qkv|qkv_gate|kv_b)", ".*attn_output"
+_GATE, _UP, _DOWN = ".*ffn_gate.*", ".*ffn_up.*", ".*ffn_down.*"
+_TABLES = "token_embd|per_layer_token_embd"
 
 _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     # Tensors, mixes, the type they get, and when. The first rule that applies decides.
     ("output", "Q8_0|MXFP4_MOE", "Q8_0", None),
     ("output", ".*", "Q8_0", lambda at: at.falcon or at.ragged),
+    ("output", "IQ[12]_.*|IQ3_XXS", "Q5_K", None),
     ("output", ".*", "Q6_K", None),
     ("enc.conv2", ".*", "Q8_0", lambda at: at.architecture == "whisper"),
     ("attn_q_[ab]|nextn.eh_proj", ".*", "Q8_0", lambda at: at.architecture == "glm5-next"),
@@ -93,17 +107,35 @@ _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     (".*", "MXFP4_MOE", "Q8_0", None),
     ("ffn_latent.*|attn_gate", ".*", "Q8_0", lambda at: at.architecture == "muse-spark"),
 
+    (_TABLES, "IQ2_[SM]|IQ3_XXS", "IQ3_S", None),
+    (_TABLES, "IQ[12]_.*", "Q2_K", None),
+
+    (_VALUES, "IQ[12]_.*", "Q4_K", lambda at: at.sharing >= 4 or at.experts >= 4),
+    (".*attn_k", "IQ[12]_.*", "Q4_K", lambda at: at.experts == 8),
+    (_VALUES, "IQ2_[SM]", "IQ3_S", None),
+    (_VALUES, "IQ[12]_.*", "Q2_K", None),
     (f"{_VALUES}|.*attn_k", ".*", "Q8_0", lambda at: at.experts == 8),
     (_VALUES, "Q[45]_K_M", "Q6_K", lambda at: at.favoured),
-    (_VALUES, "Q[234]_K.*", "Q5_K", lambda at: at.is_70b),
-    (_VALUES, "Q2_K", "Q4_K", lambda at: at.sharing >= 4),
+    (_VALUES, "Q[234]_K.*|IQ3_M", "Q5_K", lambda at: at.is_70b),
+    (_VALUES, "IQ3_.*", "Q5_K", lambda at: at.is_70b and at.sharing >= 4),
+    (_VALUES, "Q2_K|IQ3_.*", "Q4_K", lambda at: at.sharing >= 4),
+    (_VALUES, "IQ3_XXS", "IQ3_S", lambda at: not at.has_importance),
     (_VALUES, "Q2_K", "Q3_K", None),
     (_VALUES, "Q3_K_M", "Q5_K", lambda at: at.index < 2),
-    (_VALUES, "Q3_K_M", "Q4_K", None),
+    (_VALUES, "Q3_K_M|IQ3_M", "Q4_K", None),
     (_VALUES, "Q3_K_L", "Q5_K", None),
     (_VALUES, "Q4_K_S", "Q5_K", lambda at: at.index < 4),
     (_VALUES, "IQ4_.*", "Q5_K", lambda at: at.sharing >= 4),
 
+    (".*attn_[qk]", "IQ3_XS", "IQ3_XXS", None),
+    (".*attn_[qk]", "IQ3_XXS", "IQ2_S", None),
+    (f"{_GATE}|{_UP}", "IQ3_XS", "IQ3_XXS", lambda at: at.middle),
+
+    (_DOWN, "IQ2_[SM]", "IQ3_S", lambda at: at.position < at.layers // 8),
+    (_DOWN, "IQ[12]_.*", "Q2_K", lambda at: at.position < at.layers // 8),
+    (_DOWN, "IQ3_XXS", "Q4_K", lambda at: at.first(8) and not at.has_importance),
+    (_DOWN, "IQ3_XXS", "Q3_K", lambda at: not at.has_importance),
+    (_DOWN, "IQ3_M", "Q4_K", lambda at: at.first(8) or (at.experts == 8 and at.favoured)),
     (_DOWN, "Q2_K", "Q3_K", None),
     (_DOWN, "Q3_K_M", "Q5_K", lambda at: at.first(16)),
     (_DOWN, "Q3_K_M", "Q4_K", lambda at: at.favoured or not at.falcon),
@@ -116,14 +148,18 @@ _RULES: tuple[tuple[str, str, str, Callable[[Place], bool] | None], ...] = (
     (_DOWN, "Q4_0", "Q4_1", lambda at: at.first(8) and at.has_importance),
     (_DOWN, "Q5_0", "Q5_1", lambda at: at.first(8) and at.has_importance),
 
-    (_OUT, "Q2_K|Q[34]_K_[SM]|IQ4_.*", "Q5_K", lambda at: at.experts == 8),
+    (_OUT, "Q2_K|Q[34]_K_[SM]|IQ.*", "Q5_K", lambda at: at.experts == 8),
+    (_OUT, "IQ1_.*", "IQ2_XXS", None),
+    (_OUT, "IQ2_[SM]", "IQ3_S", None),
+    (_OUT, "IQ3_XXS", "IQ3_S", lambda at: not at.falcon),
     (_OUT, "Q2_K", "Q3_K", lambda at: not at.falcon),
-    (_OUT, "Q3_K_M", "Q4_K", lambda at: not at.falcon),
+    (_OUT, "Q3_K_M|IQ3_M", "Q4_K", lambda at: not at.falcon),
     (_OUT, "Q3_K_L", "Q4_K", lambda at: at.falcon),
     (_OUT, "Q3_K_L", "Q5_K", lambda at: at.experts != 8),
 )  # fmt: skip
 
-_SMALLER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_SMALLER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_SMALLER_BLOCKS |= {name: "IQ4_NL" for name in WRITABLE if name.startswith("IQ")}
 
 
 def _count(file: ModelFile, key: str, default: int = 0) -> int:
@@ -139,14 +175,18 @@ def _layer_and_role(name: str) -> tuple[int, str]:
     return int(match[1] or -1), match[2]
 
 
-def _ranks(file: ModelFile, names: Iterable[str]) -> dict[str, tuple[int, int]]:
-    """Each matrix's `index` and `count`. In a hybrid, where only some layers have one, these are not layer numbers."""
+def _ranks(file: ModelFile, names: Iterable[str]) -> dict[str, tuple[int, int, int]]:
+    """Each matrix's `index`, `count` and `position`.
+
+    In a hybrid, where only some layers have a matrix of some role, these are not layer numbers.
+    """
     ordered, layers = sorted((*_layer_and_role(name), name) for name in names), _count(file, "block_count")
-    ranks = {name: (layer, layers) for layer, _, name in ordered}
-    values, downs = ([name for _, role, name in ordered if re.fullmatch(roles, role)] for roles in (_VALUES, _DOWN))
-    ranks |= {name: (index, len(values)) for index, name in enumerate(values)}
-    if _count(file, "expert_count") <= 1:
-        ranks |= {name: (index, layers) for index, name in enumerate(downs)}
+    ranks, routed = {name: (layer, layers, layer) for layer, _, name in ordered}, _count(file, "expert_count") > 1
+    for roles in (_VALUES, _GATE, _UP, _DOWN):
+        members = [(layer, name) for layer, role, name in ordered if re.fullmatch(roles, role)]
+        for position, (layer, name) in enumerate(members):
+            rank = (position, len(members)) if roles == _VALUES else (layer if routed else position, layers)
+            ranks[name] = *rank, position
     return ranks
 
 
@@ -155,11 +195,11 @@ def preferred_formats(file: ModelFile, names: Iterable[str], mix: str, has_impor
     layers, experts, heads = (_count(file, key) for key in ("block_count", "expert_count", "attention.head_count"))
     kv_heads, base = _count(file, "attention.head_count_kv", heads), base_format(mix)
     architecture, sharing = str(file.metadata.get("general.architecture")), kv_heads and heads // kv_heads
-    tied = () if "output.weight" in file.tensors else ("token_embd", "per_layer_token_embd")
+    tied = "output.weight" not in file.tensors
     rules, formats = [rule for rule in _RULES if re.fullmatch(rule[1], mix)], dict[str, Format]()
     for name, rank in _ranks(file, names).items():
         role, ragged = _layer_and_role(name)[1], file.tensors[name].columns % base.block != 0
-        role = "output" if role in tied else role
+        role = "output" if tied and re.fullmatch(_TABLES, role) else role
         place = Place(*rank, layers, experts, sharing, architecture, ragged, has_importance)
         chosen = (format for roles, _, format, when in rules if re.fullmatch(roles, role) and (not when or when(place)))
         formats[name] = WRITABLE[next(chosen, base.name)]

@@ -9,7 +9,7 @@ from qcandle.base.report import log
 from qcandle.converter import mixes
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant import formats
-from qcandle.quant.formats import F32, FORMATS, MXFP4, FloatFormat, Format
+from qcandle.quant.formats import F32, FORMATS, IQ3_S, MXFP4, FloatFormat, Format, GridFormat
 from qcandle.quant.tensor import Tensor
 
 Plan = dict[str, Format]
@@ -69,6 +69,15 @@ def parse_overrides(tensor_types: Mapping[str, str] | None) -> dict[re.Pattern[s
         raise QcandleError(f"{error.pattern!r} is not a regular expression: {error}. Correct --tensor-type.") from None
 
 
+def _warn_without_importance(new: set[Format]) -> None:
+    """For the types that llama-quantize refuses without an importance matrix."""
+    if coarse := sorted(format.name for format in new if isinstance(format, GridFormat) and format is not IQ3_S):
+        log.warning(
+            "A model loses much in %s unless its important weights are known. Add --calibrate or --imatrix.",
+            ", ".join(coarse),
+        )
+
+
 def plan_types(
     file: ModelFile,
     mix: str,
@@ -107,4 +116,6 @@ def plan_types(
     if fallbacks:
         changes = ", ".join(f"{count} from {change}" for change, count in fallbacks.most_common())
         log.warning("Some matrices have rows that are not whole blocks, and fall back to a larger type: %s.", changes)
+    if not has_importance:
+        _warn_without_importance({format for name, format in plan.items() if format != file.tensors[name].format})
     return plan

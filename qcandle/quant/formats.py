@@ -126,6 +126,11 @@ class GridFormat(Format):
     scales: Field
     d: Field
 
+    @property
+    def group(self) -> int:
+        """Values that share a scale."""
+        return self.wide.group
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TernaryFormat(Format):
@@ -136,6 +141,7 @@ class TernaryFormat(Format):
     d: int
 
 
+QuantizedFormat = BlockFormat | GridFormat
 CompactFormat = GridFormat | TernaryFormat
 HeldFormat = FloatFormat | BlockFormat | CompactFormat
 """What a backend may keep in memory."""
@@ -255,10 +261,10 @@ TQ1_0 = TernaryFormat("TQ1_0", 34, 256, 54, TQ2_0, ((0, 32, 5), (32, 48, 5), (48
 FORMATS: dict[str, Format] = {value.name: value for value in list(globals().values()) if isinstance(value, Format)}
 """Every type that runs."""
 
-WRITABLE: dict[str, FloatFormat | BlockFormat] = {
+WRITABLE: dict[str, FloatFormat | QuantizedFormat] = {
     name: format
     for name, format in FORMATS.items()
-    if isinstance(format, FloatFormat) or (isinstance(format, BlockFormat) and format.writable)
+    if isinstance(format, FloatFormat | GridFormat) or (isinstance(format, BlockFormat) and format.writable)
 }
 """Every type that we quantize to."""
 
@@ -280,7 +286,7 @@ def spelling(name: str) -> str:
     return "".join(filter(str.isalnum, name)).upper()
 
 
-def writable(name: str) -> FloatFormat | BlockFormat:
+def writable(name: str) -> FloatFormat | QuantizedFormat:
     for format in WRITABLE.values():
         if spelling(format.name) == spelling(name):
             return format

@@ -1,4 +1,4 @@
-"""Widens the types that have no plain code per value, without loss. The grids come from the `gguf` package."""
+"""The types that have no plain code per value, to and from their wide forms. The grids come from `gguf`."""
 
 import functools
 
@@ -20,7 +20,7 @@ def grid(format: GridFormat) -> np.ndarray:
     return np.unique(source.grid, return_inverse=True)[1].reshape(source.grid_shape).astype(np.uint32)
 
 
-def _nibbles(codes: np.ndarray) -> np.ndarray:
+def nibbles(codes: np.ndarray) -> np.ndarray:
     """Rows of four or eight codes, each as one number."""
     return (codes << 4 * np.arange(codes.shape[1])).sum(-1).astype(f"<u{codes.shape[1] // 2}")
 
@@ -31,7 +31,7 @@ def _tables(format: GridFormat) -> tuple[np.ndarray, np.ndarray]:
     width = format.signs.width
     stored = np.arange(1 << width)
     signs = {1: stored * 255, 7: stored | (np.bitwise_count(stored) & 1) << 7, 8: stored}[width]
-    return _nibbles(grid(format)), _nibbles((signs[:, None] >> np.arange(8) & 1) << 3)
+    return nibbles(grid(format)), nibbles((signs[:, None] >> np.arange(8) & 1) << 3)
 
 
 def _read(field: Field, halves: np.ndarray) -> np.ndarray:
@@ -45,6 +45,18 @@ def _read(field: Field, halves: np.ndarray) -> np.ndarray:
         stored |= (part & (1 << plane.width) - 1) * (1 << low)
         low += plane.width
     return stored
+
+
+def _write(field: Field, halves: np.ndarray, stored: np.ndarray) -> None:
+    """The reverse of `_read`, into words that start as zeros."""
+    low = 0
+    for plane in field.planes:
+        for start, part in zip(plane.starts, stored >> low & (1 << plane.width) - 1, strict=True):
+            word, bit = divmod(start, 16)
+            halves[word] |= part << bit
+            if bit + plane.width > 16:
+                halves[word + 1] |= part >> 16 - bit
+        low += plane.width
 
 
 def _widen_grid(format: GridFormat, blocks: np.ndarray) -> np.ndarray:
@@ -70,3 +82,34 @@ def _widen_ternary(format: TernaryFormat, blocks: np.ndarray) -> np.ndarray:
 def widen(format: CompactFormat, blocks: np.ndarray) -> np.ndarray:
     """uint8 [n, format.size] to uint8 [n, format.wide.size]."""
     return _widen_grid(format, blocks) if isinstance(format, GridFormat) else _widen_ternary(format, blocks)
+
+
+def place_values(format: GridFormat) -> np.ndarray:
+    """A vector's key has its codes as digits, in the base of the number of levels. These are the digits' weights."""
+    return (int(grid(format).max()) + 1) ** np.arange(grid(format).shape[1])
+
+
+@functools.cache
+def indices_by_key(format: GridFormat) -> np.ndarray:
+    """Each vector's index in the grid, at its key."""
+    keys = grid(format) @ place_values(format)
+    table = np.zeros(keys.max() + 1, np.uint16)
+    table[keys] = np.arange(len(keys))
+    return table
+
+
+def pack(format: GridFormat, fields: packing.Blocks) -> np.ndarray:
+    """uint8 [n, format.size], from fields of the wide form whose vectors and signs the format can hold."""
+    assert fields.scales is not None
+    codes, places = np.ascontiguousarray(fields.codes.T), place_values(format).astype(np.uint16)
+    keys = np.einsum("vin,i->vn", (codes & 7).reshape(format.indices.count, len(places), -1), places)
+    signs = (codes >> 3).reshape(format.signs.count, -1, len(fields.d))[:, :8]
+    halves = np.zeros((format.size // 2, len(fields.d)), "<u2")
+    for field, stored in (
+        (format.indices, indices_by_key(format)[keys]),
+        (format.signs, np.einsum("sin,i->sn", signs, 1 << np.arange(8, dtype=np.uint8))),
+        (format.scales, fields.scales.T // 2),
+        (format.d, fields.d.astype(np.float16).view(np.uint16)[None]),
+    ):
+        _write(field, halves, stored.astype(np.uint16))
+    return np.ascontiguousarray(halves.T).view(np.uint8)

@@ -42,6 +42,10 @@ class Best:
             variable.value = better.where(value, variable.value)
 
     @property
+    def error(self) -> Value:
+        return self._error.value
+
+    @property
     def values(self) -> list[Value]:
         return [variable.value for variable in self._kept]
 
@@ -72,6 +76,17 @@ class Search:
     def members(self, group: Value) -> Iterator[Value]:
         with self.k.loop(group * self.format.group, (group + 1) * self.format.group) as index:
             yield index
+
+    def load(self, first: Value, count: Value, values: Value, importance: Value, row_blocks: Value) -> None:
+        """Fills "x" and "weight" with a block for each lane, from `first` on."""
+        k, block_bytes = self.k, 4 * self.format.block
+        blocks = [(first + lane).min(count - 1) for lane in range(k.lanes)]
+        for name, rows in (
+            ("x", [values + block * block_bytes for block in blocks]),
+            ("weight", [importance + block % row_blocks * block_bytes for block in blocks]),
+        ):
+            with k.loop(0, self.format.block) as index:
+                k.store(self.slot(name, index), k.vector([k.load(row + index * 4, F32) for row in rows]))
 
     def nearest(self, scaled: Value, as_code: bool = False) -> Value:
         """The level nearest to `scaled`, or its code, as a float."""
@@ -196,16 +211,9 @@ def fit_blocks(
     d: Value, m: Value, scales: Value, mins: Value, codes: Value,
 ) -> None:  # fmt: skip
     """`values` is [count, block] and `importance` [row_blocks, block]. The results are [entries, stride]."""
-    search, block_bytes = Search(k, format, scratch), 4 * format.block
+    search = Search(k, format, scratch)
     with k.loop(0, count, k.lanes) as first:
-        blocks = [(first + lane).min(count - 1) for lane in range(k.lanes)]
-        for name, rows in (
-            ("x", [values + block * block_bytes for block in blocks]),
-            ("weight", [importance + block % row_blocks * block_bytes for block in blocks]),
-        ):
-            with k.loop(0, format.block) as index:
-                k.store(search.slot(name, index), k.vector([k.load(row + index * 4, F32) for row in rows]))
-
+        search.load(first, count, values, importance, row_blocks)
         with k.loop(0, search.groups) as group:
             squares = k.variable(k.zeros())
             with search.members(group) as index:

@@ -7,11 +7,11 @@ from qcandle.calibration.compensation import compensate
 from qcandle.calibration.covariance import ROUNDING, Covariance
 from qcandle.calibration.fit import Fit
 from qcandle.jit import isa
-from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat
+from qcandle.quant.formats import Q4_0, Q4_K, WRITABLE, BlockFormat, GridFormat, QuantizedFormat
 from qcandle.quant.quantizer import quantize_rows
 from tests.support.instruction_sets import EXTENSIONS
 
-FORMATS = [format for format in WRITABLE.values() if isinstance(format, BlockFormat)]
+FORMATS = [format for format in WRITABLE.values() if isinstance(format, QuantizedFormat)]
 COLUMNS = 768
 
 
@@ -104,7 +104,20 @@ def test_singular_covariances_still_give_good_weights(x):
     assert np.linalg.norm(values - WEIGHTS) < 0.15 * np.linalg.norm(WEIGHTS)
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", [format for format in FORMATS if isinstance(format, GridFormat)], ids=str)
+def test_a_group_of_vectors_makes_up_for_its_own_errors(format):
+    """Values eight columns apart have nearly the same input, and those of different groups are unrelated."""
+    random = np.random.default_rng(6)
+    shared = random.standard_normal((6000, COLUMNS // format.group, 1, 8)).repeat(format.group // 8, 2)
+    x = (shared.reshape(6000, -1) + 0.2 * random.standard_normal((6000, COLUMNS))).astype(np.float32)
+    results = compensate(WEIGHTS, format, covariance(x).factor(format.group)), quantize_rows(WEIGHTS, format)
+    compensated, plain = (np.square(x[:500] @ (decoded(format, data) - WEIGHTS).T).sum() for data in results)
+    assert compensated < 0.85 * plain
+    values = decoded(format, refined(np.outer([0, 1e-30, 0.5], np.ones(COLUMNS)).astype(np.float32), format, x))
+    assert not values[:2].any() and values[2].mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if isinstance(format, BlockFormat)], ids=str)
 def test_degenerate_rows(format):
     rows = np.zeros((5, COLUMNS), np.float32)
     rows[1], rows[2], rows[3], rows[4, 100] = 1e-30, 0.5, -0.5, 3

@@ -148,7 +148,15 @@ def test_the_first_matching_override_decides(caplog):
             plan_types(file, "Q4_0", parse_overrides(overrides))
 
 
+def test_the_smallest_types_warn_without_an_importance_matrix(caplog):
+    for mix, has_importance in (("IQ3_S", False), ("IQ2_M", True)):
+        plan_types(skeleton(layers=1), mix, has_importance=has_importance)
+    assert not caplog.text
+    plan_types(skeleton(layers=1), "IQ2_M")
+    assert "IQ2_S" in caplog.text and "--calibrate" in caplog.text
+
+
 def test_spellings():
     assert {mixes.mix_named(name) for name in ("q4_k_m", "Q4K", "q4-k-m", "Q4_K")} == {"Q4_K_M"}
     with pytest.raises(QcandleError, match="Choose from Q2_K"):
-        mixes.mix_named("IQ2_XXS")
+        mixes.mix_named("TQ1_0")

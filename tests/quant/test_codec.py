@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from qcandle.base.errors import QcandleError
-from qcandle.quant import codec, formats, packing
-from qcandle.quant.formats import FORMATS, BlockFormat, CompactFormat
+from qcandle.quant import codec, formats, grids, packing
+from qcandle.quant.formats import FORMATS, BlockFormat, CompactFormat, GridFormat
 from qcandle.quant.tensor import Tensor
 from tests.support.blocks import random_tensor
 from tests.support.oracles import llama_cpp_folder
@@ -48,6 +48,12 @@ def test_packing_undoes_unpacking(format):
     assert np.array_equal(packing.pack(format, packing.unpack(format, data)), data)
 
 
+@pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, GridFormat)], ids=str)
+def test_packing_undoes_widening(format):
+    data = random_tensor(format, (600, format.block)).read(0, 600)
+    assert np.array_equal(grids.pack(format, packing.unpack(format.wide, grids.widen(format, data))), data)
+
+
 def test_widened_types_stay_small():
     assert max(f.wide.bits_per_weight for f in FORMATS.values() if isinstance(f, CompactFormat)) <= 4.75
 
@@ -60,8 +66,8 @@ def test_other_types_are_refused_by_name():
 
 def test_type_names_are_forgiving():
     assert formats.writable("q4k") is formats.writable("Q4_K") is formats.Q4_K
-    with pytest.raises(QcandleError, match=r"IQ2_S.*Q8_0"):
-        formats.writable("IQ2_S")
+    with pytest.raises(QcandleError, match=r"TQ1_0.*Q8_0"):
+        formats.writable("TQ1_0")
 
 
 def test_slices_and_stacks_read_the_right_rows():

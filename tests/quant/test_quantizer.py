@@ -11,7 +11,7 @@ from bench.quantizers import ggml_quantize
 from qcandle import QcandleError
 from qcandle.loaders.safetensors import read_safetensors
 from qcandle.quant import codec
-from qcandle.quant.formats import BF16, F16, Q4_K, WRITABLE, BlockFormat
+from qcandle.quant.formats import BF16, F16, IQ1_M, IQ2_XXS, IQ3_S, Q4_K, WRITABLE, BlockFormat, QuantizedFormat
 from qcandle.quant.quantizer import quantize_rows
 from tests.support.oracles import SMOL, llama_cpp_module, relative_error
 
@@ -19,8 +19,11 @@ from tests.support.oracles import SMOL, llama_cpp_module, relative_error
 BUDGETS = {
     "Q2_K": 0.28, "Q3_K": 0.15, "Q4_0": 0.084, "Q4_1": 0.073, "Q4_K": 0.072, "IQ4_NL": 0.076, "IQ4_XS": 0.077,
     "MXFP4": 0.115, "Q5_0": 0.042, "Q5_1": 0.035, "Q5_K": 0.036, "Q6_K": 0.0175, "Q8_0": 0.0053,
+    "IQ1_M": 0.42, "IQ2_XXS": 0.34, "IQ3_S": 0.137,
 }  # fmt: skip
-each_format = pytest.mark.parametrize("format", [f for f in WRITABLE.values() if isinstance(f, BlockFormat)], ids=str)
+QUANTIZED = [format for format in WRITABLE.values() if isinstance(format, QuantizedFormat)]
+SCALAR = [format for format in QUANTIZED if isinstance(format, BlockFormat)]
+each_format, each_scalar_format = (pytest.mark.parametrize("format", some, ids=str) for some in (QUANTIZED, SCALAR))
 NORMAL = np.random.default_rng(0).standard_normal((67, 512), np.float32)
 
 
@@ -35,12 +38,12 @@ def real_weights():
     return np.concatenate([t.floats(0, 4).reshape(-1, 256) for t in tensors.values() if t.rows > 1])
 
 
-@each_format
+@pytest.mark.parametrize("format", [*SCALAR, IQ1_M, IQ2_XXS, IQ3_S], ids=str)  # a grid for each kind of signs
 def test_error_is_within_its_budget(format, instruction_set):
     assert relative_error(round_trip(NORMAL, format), NORMAL) < BUDGETS[format.name]
 
 
-@each_format
+@each_scalar_format
 def test_error_on_real_weights_is_no_higher_than_ggmls(format):
     llama_cpp_module()
     values = real_weights()
@@ -63,7 +66,7 @@ def test_important_columns_get_less_error(format):
     assert weighted < plain
 
 
-@each_format
+@each_scalar_format
 def test_degenerate_blocks(format):
     values = np.zeros((6, 256), np.float32)
     values[1], values[2], values[3], values[4, 77], values[5, ::2] = 1e-30, 3.0, -3.0, 1000, 1e-42
@@ -79,7 +82,7 @@ def test_non_finite_values_are_refused(format, bad):
         quantize_rows(np.where(NORMAL[5, 5] == NORMAL, bad, NORMAL), format)
 
 
-@pytest.mark.parametrize(("format", "scale"), [(F16, 1e5), (Q4_K, 1e9), (Q4_K, 1e30)])
+@pytest.mark.parametrize(("format", "scale"), [(F16, 1e5), (Q4_K, 1e9), (Q4_K, 1e30), (IQ3_S, 1e9)])
 def test_values_that_overflow_are_refused(format, scale):
     with pytest.raises(QcandleError, match=f"{format.name} cannot hold"):
         quantize_rows(NORMAL * np.float32(scale), format)

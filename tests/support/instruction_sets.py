@@ -38,6 +38,11 @@ def _emulating(call):
             return call(k, name, result, *operands)
         if "pshuf" in name:
             return _by_halves(k, "llvm.x86.avx2.pshuf.b", I8.of(32), *operands)
+        if "gather" in name:
+            zeros, table, indices = k.constant(I32.of(8), 0), operands[1], operands[2]
+            rest = k.constant(I32.of(8), -1), k.constant(I8, 4)
+            halves = (indices.pick(range(start, start + 8)) for start in (0, 8))
+            return k.join(*(k.call("llvm.x86.avx2.gather.d.d.256", zeros.type, zeros, table, x, *rest) for x in halves))
         if "pmaddw" in name:
             return _by_halves(k, "llvm.x86.avx2.pmadd.wd", I32.of(8), *operands)
         if "vpdpwssd" in name:
