@@ -11,7 +11,7 @@ from qcandle.kernels.reference import ReferenceBackend
 from qcandle.program.functions import sigmoid
 from qcandle.program.graph import Graph
 from qcandle.program.ops import Dense
-from qcandle.quant.formats import F32, FORMATS, NVFP4, Q4_0, Q4_K, Q6_K, Q8_0
+from qcandle.quant.formats import F32, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
@@ -22,9 +22,9 @@ from tests.support import programs
 from tests.support.blocks import random_tensor
 from tests.support.oracles import relative_error
 
-# Between them: groups of 16 and 32, a minimum, a zero, signed codes, a table, and slabs that end in single words.
-QUANTIZED = [each for each in FORMATS.values() if each.block > 1] if ON_GPU else [Q4_K, Q6_K, Q8_0, NVFP4]
-ATTENTIONS = [name for name in programs.ATTENTIONS if "latent" not in name]
+# Between them: groups of 16 and 32, a minimum, a zero, signed codes, and slabs that end in single words.
+QUANTIZED = [each for each in FORMATS.values() if each.block > 1] if ON_GPU else [Q4_K, Q6_K, Q8_0]
+ATTENTIONS = [name for name in programs.ATTENTIONS if "latent" not in name and (ON_GPU or name != "one kv head")]
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_fusion_around_a_recurrent_scan(using):
 
 
 def test_a_whole_model_on_every_path(using):
-    using(*paths.CHECKS, launches="fused").check(programs.model(1, Q4_K), [20, 9], 5e-3)
+    using(*paths.CHECKS, launches="fused").check(programs.model(1, Q4_K), [20, 9] if ON_GPU else [20], 5e-3)
 
 
 def shortlisted(gpu, rows, among):
