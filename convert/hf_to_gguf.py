@@ -39,9 +39,9 @@ def main() -> None:
             raise QcandleError(f"{args.model} has no vision tower that can be converted. Leave out --mmproj.")
         conversion, source = tower, tower.source
     if args.metadata:
-        source.metadata |= read_json(args.metadata)
+        conversion.labels |= read_json(args.metadata)
     if args.model_name:
-        source.metadata["general.name"] = args.model_name
+        conversion.labels["general.name"] = args.model_name
     if args.vocab_only:
         source.tensors = {}
     downloaded = args.remote or stable_folder(conversion.path) != conversion.path

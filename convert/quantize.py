@@ -87,7 +87,7 @@ def main() -> None:
         plan["output.weight"] = tensors["output.weight"].format
     if not args.allow_requantize and any(t.format.block > 1 and t.format != plan[n] for n, t in tensors.items()):
         raise QcandleError(f"{args.input} is already quantized. Pass --allow-requantize to accept the further loss.")
-    conversion.source.metadata |= dict(args.override_kv)
+    conversion.labels |= dict(args.override_kv)
 
     path = args.output or str(conversion.path.with_name(f"ggml-model-{conversion.mix}.gguf"))
     split_size = None

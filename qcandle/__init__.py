@@ -7,14 +7,16 @@ from qcandle.base.errors import QcandleError
 from qcandle.base.version import VERSION
 
 if TYPE_CHECKING:
-    from qcandle.api.conversion import convert
+    from qcandle.api.evaluation import perplexity
     from qcandle.api.model import Model, load, load_tokenizer
+    from qcandle.api.publishing import convert
     from qcandle.api.weights import quantize
 
 __version__ = VERSION
-__all__ = ["Model", "QcandleError", "convert", "load", "load_tokenizer", "quantize"]
+__all__ = ["Model", "QcandleError", "convert", "load", "load_tokenizer", "perplexity", "quantize"]
 
-_HOMES = {"Model": "model", "load": "model", "load_tokenizer": "model", "convert": "conversion", "quantize": "weights"}
+_HOMES = {"Model": "model", "load": "model", "load_tokenizer": "model", "quantize": "weights"}
+_HOMES |= {"convert": "publishing", "perplexity": "evaluation"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,27 +1,30 @@
 """One conversion in its three steps: plan a type per tensor, encode each tensor, write."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qcandle import models
 from qcandle.adapters import Lora
 from qcandle.base import report
-from qcandle.base.checks import checked_number, checked_threads
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
 from qcandle.base.report import log
 from qcandle.calibration.recipe import Recipe
-from qcandle.converter import mixes, writer
+from qcandle.converter import card, mixes, writer
+from qcandle.converter.edits import Edits
 from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan, parse_overrides, plan_types
 from qcandle.converter.source import open_source, precheck
 from qcandle.loaders import gguf
-from qcandle.loaders.locate import canonical, locate, model_name
+from qcandle.loaders.locate import canonical, locate, model_name, repository_name
 from qcandle.loaders.model_file import Metadata, ModelFile, bits_per_weight
 from qcandle.loaders.safetensors import ADAPTER_CONFIG
+from qcandle.quant.formats import Format
 from qcandle.quant.tensor import Tensor
 
 DEFAULT_MIX = "Q4_K_M"
@@ -45,11 +48,18 @@ class Conversion:
     calibrated: dict[str, Tensor] = field(default_factory=dict)
     scales: Metadata = field(default_factory=dict)  # of the channels that calibration has rescaled
     adapter_files: list[Path] = field(default_factory=list)
+    stem: str | None = None  # how the file's name starts, if not with the source's
+    labels: Metadata = field(default_factory=dict)  # keys to set in the result alone, or to remove if None
+    encoded: dict[tuple[str, Format], Tensor] | None = None  # shared with the source's other conversions
 
     @staticmethod
-    def prepare(
+    def prepare(source: PathName, quant: str | None = None, *arguments: Any, **options: Any) -> "Conversion":
+        return Conversion.prepare_all(source, [] if quant is None else [quant], *arguments, **options)[0]
+
+    @staticmethod
+    def prepare_all(
         source: PathName,
-        quant: str | None = None,
+        quants: Sequence[str],
         tensor_types: Mapping[str, str] | None = None,
         tokenizer: PathName | None = None,
         *,
@@ -57,68 +67,65 @@ class Conversion:
         pure: bool = False,
         lora: Lora = None,
         base: PathName | None = None,
+        edits: Edits | None = None,
+        read_card: bool = True,
         **settings: float | None,
-    ) -> "Conversion":
-        """Reads headers only. `settings` are those of `loaders.open_file`."""
-        mix, overrides = None if quant is None else mixes.mix_named(quant), parse_overrides(tensor_types)
-        adapters, recipe = [], recipe or Recipe()
+    ) -> "list[Conversion]":
+        """One for each mix, or for the default. Reads headers only. `settings` are those of `loaders.open_file`."""
+        wanted, overrides = list(dict.fromkeys(map(mixes.mix_named, quants))), parse_overrides(tensor_types)
+        adapters, recipe, edits = [], recipe or Recipe(), edits or Edits()
         if lora not in (None, [], ()):
             from qcandle.api.lora import open_adapters, with_adapters
 
             adapters = list(open_adapters(lora))
         path, named = locate(source, converting=True, precheck=precheck)
         if path.name == ADAPTER_CONFIG:
-            if adapters or overrides or recipe.calibrates or recipe.imatrix is not None:
+            if adapters or overrides or recipe.calibrates or recipe.imatrix is not None or edits.chat_template:
                 raise QcandleError(f"{source} is an adapter, which takes only -q and --base. To merge it, {_MERGING}.")
-            return Conversion._of_adapter(os.fspath(source), path, mix or "F32", base)
+            plain = [Conversion._of_adapter(os.fspath(source), path, mix, base) for mix in wanted or ["F32"]]
+            return [replace(each, stem=edits.stem, labels=_edit(each.source, {}, edits)) for each in plain]
         if base:
             raise QcandleError(f"--base is for converting an adapter, and {source} is not one. To merge, {_MERGING}.")
-        if recipe.budget and (mix or named):
-            raise QcandleError(f"A size budget chooses the types itself. Leave out {mix or named}, or the budget.")
-        if mix and named and canonical(named) != canonical(mix):
-            log.warning("Converting to %s, not to the %s in the source's name.", mix, named)
-        mix = mix or mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))
+        if recipe.budget and (asked := ", ".join(wanted) or named):
+            raise QcandleError(f"A size budget chooses the types itself. Leave out {asked}, or the budget.")
+        if wanted and named and canonical(named) not in map(canonical, wanted):
+            log.warning("Converting to %s, not to the %s in the source's name.", ", ".join(wanted), named)
+        wanted = wanted or [mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))]
         file = open_source(path, tokenizer, **settings)
-        architecture = str(file.metadata.get("general.architecture"))
         if recipe.calibrates:  # it runs the model, so this also refuses an unknown architecture
             models.refuse_encoder_decoder(file, "calibration", "Quantize it with -q alone.")
-        tower = architecture == "clip"
-        runs = tower or architecture in models.ARCHITECTURES
-        if not runs and mix != mixes.COPY and mixes.base_format(mix).block > 1:
-            log.warning(
-                "qcandle cannot run the architecture %.80r, so the types follow from tensor names and shapes alone, "
-                "as in llama-quantize.",
-                architecture,
-            )
         if adapters:
             file = with_adapters(file, adapters, bool(tokenizer), running=False)
+        described = card.read(path, download=bool(repository_name(source))) if read_card and path.is_dir() else {}
+        labels = _edit(file, described, edits)
+
         before = {name: getattr(tensor, "base", tensor) for name, tensor in file.tensors.items()}  # merging gives F32
-        typed = ModelFile(file.name, file.metadata, before)
-        plan = plan_types(typed, mix, overrides, recipe.calibrates or recipe.imatrix is not None, pure)
+        typed, guided = ModelFile(file.name, file.metadata, before), recipe.calibrates or recipe.imatrix is not None
+        plans = {mix: plan_types(typed, mix, overrides, guided, pure) for mix in wanted}
         changes = {
-            (before[name].format, plan[name]) for name, tensor in file.tensors.items() if tensor.format != plan[name]
+            mix: {(before[name].format, new) for name, new in plan.items() if file.tensors[name].format != new}
+            for mix, plan in plans.items()
         }
-        if twice := {old.name for old, new in changes if min(old.block, new.block) > 1}:
-            log.warning(
-                "%s is already quantized (%s): requantizing compounds the loss. Convert the original weights if you "
-                "can%s.",
-                file.name,
-                ", ".join(sorted(twice)),
-                "" if adapters else ", or keep these with -q COPY",
+        _warn(file, changes, merged=bool(adapters))
+        quantizing = [mix for mix in wanted if recipe.budget or any(new.block > 1 for _, new in changes[mix])]
+        if recipe.calibrates and not quantizing:
+            raise QcandleError(
+                f"{', '.join(wanted)} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q."
             )
-        if "tokenizer.ggml.tokens" not in file.metadata and not tower:
-            log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
-        if recipe.calibrates and not any(new.block > 1 for _, new in changes) and not recipe.budget:
-            raise QcandleError(f"{mix} quantizes nothing in {file.name}, so there is nothing to calibrate. Change -q.")
-        fixed = {name for name in plan if any(pattern.search(name) for pattern in overrides)}
-        conversion = Conversion(path, file, mix, plan, recipe=recipe, fixed=fixed)
-        conversion.adapter_files = [each for adapter, _ in adapters for each in adapter.files]
+        common = Conversion(path, file, "", {}, stem=edits.stem, labels=labels, encoded={} if len(plans) > 1 else None)
+        common.fixed = {name for name in file.tensors if any(pattern.search(name) for pattern in overrides)}
+        common.adapter_files = [each for adapter, _ in adapters for each in adapter.files]
         if recipe.imatrix is not None:
             from qcandle.calibration import imatrix
 
-            quantized = {name for name, format in plan.items() if format.block > 1}
-            conversion.importance = imatrix.read(recipe.imatrix, file, quantized)
-        return conversion
+            quantized = {name for plan in plans.values() for name, format in plan.items() if format.block > 1}
+            common.importance = imatrix.read(recipe.imatrix, file, quantized)
+        return [
+            replace(
+                common, mix=mix, plan=plan, recipe=Recipe() if recipe.calibrates and mix not in quantizing else recipe
+            )
+            for mix, plan in plans.items()
+        ]
 
     @staticmethod
     def _of_adapter(name: str, config: Path, mix: str, base: PathName | None) -> "Conversion":
@@ -138,13 +145,10 @@ class Conversion:
         file = mmproj.from_checkpoint(folder)
         return Conversion(folder, file, mix, plan_types(file, mix, pure=True)) if file else None
 
-    def tower(
-        self, output: PathName | None, quant: str | None, overwrite: bool
-    ) -> "tuple[Conversion, list[writer.Part]] | None":
-        """The mmproj file to write beside the model, if any. `quant` is its type, or "none".
+    def tower(self, quant: str | None) -> "Conversion | None":
+        """For the mmproj file to write beside the model, if any. `quant` is its type, or "none".
 
-        One that is there already is kept, since a model's quants share it. Unless `quant` asks for the tower, nothing
-        that is wrong with it stops the text model's conversion.
+        Unless `quant` asks for the tower, nothing that is wrong with it stops the text model's conversion.
         """
         if isinstance(quant, str) and quant.lower() == "none":
             return None
@@ -159,10 +163,7 @@ class Conversion:
                 raise
             log.warning("The vision tower is left out, so the model will not read images. %s", error)
             return None
-        if (path := tower.tower_path(output)).exists() and not overwrite:
-            log.info("Keeping %s, which is there already; --force replaces it.", path)
-            return None
-        return tower, tower.lay_out(path)
+        return replace(tower, stem=self.stem, labels=self.labels)
 
     def tower_path(self, output: PathName | None) -> Path:
         """For the conversion of a tower, given the model's output."""
@@ -171,69 +172,64 @@ class Conversion:
 
     def result(self) -> ModelFile:
         """The converted model. Its rows are quantized whenever they are read."""
-        metadata = self.source.metadata | self.scales | {"general.quantization_version": 2}
+        metadata = self.source.metadata | self.labels | self.scales | {"general.quantization_version": 2}
+        metadata = {key: value for key, value in metadata.items() if key not in self.labels or value is not None}
         if self.mix != mixes.COPY:
             metadata["general.file_type"] = mixes.FILE_TYPES[self.mix]
-        tensors = {
-            name: self.calibrated.get(name) or encode(name, tensor, self.plan[name], self.importance.get(name))
-            for name, tensor in self.source.tensors.items()
-        }
+        tensors = {name: self.calibrated.get(name) or self._encode(name) for name in self.source.tensors}
         return ModelFile(self.source.name, metadata, tensors)
+
+    def _encode(self, name: str) -> Tensor:
+        tensor = encode(name, self.source.tensors[name], self.plan[name], self.importance.get(name))
+        return tensor if self.encoded is None else self.encoded.setdefault((name, tensor.format), tensor)
 
     def lay_out(self, output: PathName | None, split_size: int | None = None) -> list[writer.Part]:
         """With no `output`, or a folder, the file is named for the model and the mix."""
         split_size = checked_number("split_size", split_size, int, 1, optional=True)
         target = Path(os.path.expanduser(output or "."))
         if names_folder(output):
-            target /= f"{model_name(self.path)}-{self.recipe.budget or self.mix}.gguf"
+            target /= f"{self.stem or model_name(self.path)}-{self.recipe.budget or self.mix}.gguf"
         result = self.result()
         return writer.lay_out(target, result.metadata, result.tensors, split_size)
 
-    def calibrate(
-        self,
-        output: PathName | None,
-        split_size: int | None,
-        threads: int | None,
-        overwrite: bool,
-        dry_run: bool = False,
-    ) -> None:
-        """Does what the recipe asks for, once the output is known to be free. A dry run only chooses the types."""
-        if not self.recipe.calibrates or (dry_run and not self.recipe.budget):
-            return
-        from qcandle.adapters.channel_scales import ChannelScales
-        from qcandle.calibration import balance, run, workers
-
-        earlier = ChannelScales.read(self.source)
-        parts = self.lay_out(output, split_size)
-        if not dry_run:
-            self.check_output(parts, overwrite)
-        with workers.start(threads) as pool:
-            calibration = run.Calibration(self.source, self.recipe, pool, None if dry_run else parts[0].path.parent)
-            if self.recipe.budget:
-                earlier = earlier.then(balance.neutral(self.source))  # the room that the scales will take
-                self.scales = earlier.metadata()
-                parts = self.lay_out(output, split_size)
-                headers = sum(len(part.header) for part in parts) + gguf.ALIGNMENT * (len(parts) - 1)
-                self.plan = calibration.fit_budget(self.plan, self.fixed, headers)
-                self.mix = mixes.nearest(self.result().tensors.values())
-            if not dry_run:
-                self.calibrated, scales = calibration.quantize(self.plan)
-                self.scales = earlier.then(scales).metadata()
-
-    def check_output(self, parts: list[writer.Part], overwrite: bool) -> None:
-        folder = self.path.is_dir()
+    def inputs(self) -> list[Path]:
+        """The files that no output may replace."""
+        folder, recipe = self.path.is_dir(), self.recipe
         inputs = [file for file in self.path.iterdir() if file.suffix != ".gguf"] if folder else gguf.parts(self.path)
-        inputs += [Path(path) for path in (self.recipe.imatrix, self.recipe.calibration_text) if path]
-        for part in parts:
-            writer.check_output(part.path, [self.path, *inputs, *self.adapter_files], overwrite)
+        inputs += [Path(path) for path in (recipe.imatrix, recipe.calibration_text, recipe.calibration_audio) if path]
+        return [self.path, *inputs, *self.adapter_files]
 
-    def write(self, parts: list[writer.Part], threads: int | None = None, overwrite: bool = False) -> Path:
-        """The path of the file, or of its first part."""
-        threads = checked_threads(threads)
-        self.check_output(parts, overwrite)
-        writer.write_parts(parts, threads)
-        log.info("Wrote %s", summary(parts))
-        return parts[0].path
+
+def _edit(file: ModelFile, described: Metadata, edits: Edits) -> Metadata:
+    """Changes what the model computes in place, and returns the labels, on which no cached calibration depends."""
+    own = file.metadata
+    edited = edits.applied(ModelFile(file.name, own | described, file.tensors))
+    labels = {key: edited.get(key) for key in own | edited if key.startswith("general.")}
+    origins = {key: own if key in labels else edited for key in own | edited}
+    file.metadata = {key: origin[key] for key, origin in origins.items() if key in origin}
+    return {key: value for key, value in labels.items() if value is not own.get(key)}
+
+
+def _warn(file: ModelFile, changes: dict[str, set[tuple[Format, Format]]], merged: bool) -> None:
+    """`changes` has, for each mix, the types that tensors go from and to."""
+    architecture = str(file.metadata.get("general.architecture"))
+    tower = architecture == "clip"
+    quantizes = any(mix != mixes.COPY and mixes.base_format(mix).block > 1 for mix in changes)
+    if quantizes and not tower and architecture not in models.ARCHITECTURES:
+        log.warning(
+            "qcandle cannot run the architecture %.80r, so the types follow from tensor names and shapes alone, "
+            "as in llama-quantize.",
+            architecture,
+        )
+    if twice := {old.name for pairs in changes.values() for old, new in pairs if min(old.block, new.block) > 1}:
+        log.warning(
+            "%s is already quantized (%s): requantizing compounds the loss. Convert the original weights if you can%s.",
+            file.name,
+            ", ".join(sorted(twice)),
+            "" if merged else ", or keep these with -q COPY",
+        )
+    if "tokenizer.ggml.tokens" not in file.metadata and not tower:
+        log.warning("%s has no tokenizer, so the result has none. Add one with --tokenizer.", file.name)
 
 
 def names_folder(output: PathName | None) -> bool:
@@ -245,51 +241,3 @@ def summary(parts: list[writer.Part]) -> str:
     bits = bits_per_weight([tensor for part in parts for tensor in part.tensors])
     split = f" in {len(parts)} parts" if len(parts) > 1 else ""
     return f"{parts[0].path}: {report.size(writer.total_size(parts))}{split}, {bits:.2f} bits per weight"
-
-
-def convert(
-    source: PathName,
-    output: PathName | None = None,
-    quant: str | None = None,
-    *,
-    tensor_types: Mapping[str, str] | None = None,
-    split_size: int | None = None,
-    overwrite: bool = False,
-    threads: int | None = None,
-    imatrix: PathName | None = None,
-    calibrate: bool = False,
-    calibration_text: PathName | None = None,
-    calibration_tokens: int | None = None,
-    seed: int | None = None,
-    target_size: int | None = None,
-    bits: float | None = None,
-    tokenizer: PathName | None = None,
-    context: int | None = None,
-    norm_eps: float | None = None,
-    rope_base: float | None = None,
-    lora: Lora = None,
-    base: PathName | None = None,
-    mmproj_type: str | None = None,
-) -> Path:
-    """Writes a file, a folder of safetensors or a Hub repository as one GGUF, and returns its path.
-
-    `quant` is a mix such as Q4_K_M, the default. `tensor_types` maps regular expressions to the types of the matrices
-    whose names contain them. `split_size` is in bytes. `context`, `norm_eps` and `rope_base` are for GGML and llama2.c
-    files, which lack them. `lora` is merged first. A PEFT adapter as `source` gives a GGUF adapter for `base`.
-
-    `imatrix` is an importance matrix's file. `calibrate` does better, with text that the model generates from `seed`,
-    or with the file `calibration_text`. `target_size`, in bytes, and `bits` per weight replace `quant`, and calibrate.
-
-    A checkpoint's vision tower is written beside the model, as `mmproj-*.gguf` in `mmproj_type`, unless that is "none".
-    """
-    recipe = Recipe(imatrix, calibrate, calibration_text, calibration_tokens, seed, target_size, bits)
-    conversion = Conversion.prepare(
-        source, quant, tensor_types, tokenizer, recipe=recipe, context=context, norm_eps=norm_eps, rope_base=rope_base,
-        lora=lora, base=base,
-    )  # fmt: skip
-    tower = conversion.tower(output, mmproj_type, overwrite)
-    conversion.calibrate(output, split_size, threads, overwrite)
-    path = conversion.write(conversion.lay_out(output, split_size), threads, overwrite)
-    if tower:
-        tower[0].write(tower[1], threads, overwrite)
-    return path

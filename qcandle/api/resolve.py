@@ -114,7 +114,7 @@ def _converted(folder: Path, quant: str, tokenizer: str | os.PathLike[str] | Non
 
         if safetensors.only_adapter(files := [file.name for file in folder.glob("*")]):  # it would convert, to no model
             raise safetensors.no_weights(str(folder), files)
-        return Conversion.prepare(folder, mix, tokenizer=tokenizer)
+        return Conversion.prepare(folder, mix, tokenizer=tokenizer, read_card=False)
 
     mix = mix_named(quant)
     return cached(folder, mix, [folder, source.find_tokenizer(tokenizer)] if tokenizer else [folder], prepare, threads)
@@ -131,13 +131,14 @@ def cached(
     with contextlib.suppress(QcandleError):  # absent or damaged
         return read_gguf(path)
 
+    from qcandle.api.publishing import Publication
     from qcandle.converter.writer import WriteError
 
     conversion = prepare()
     name = f"the vision tower of {name}" if ending == TOWER else name
     log.info("Converting %s to %s. This happens once; `qcandle list` shows the result.", name, conversion.mix)
     try:
-        conversion.write(conversion.lay_out(path), threads, overwrite=True)
+        Publication([conversion], path, threads=threads, overwrite=True).write()
     except WriteError as error:
         log.warning("%s Converting in memory instead; QCANDLE_CACHE moves the cache.", error)
         return conversion.result()

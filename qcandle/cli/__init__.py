@@ -25,7 +25,7 @@ COMMANDS = {
     "pull": "download a model, and convert it if it needs that",
     "list": "list the models on this machine",
     "rm": "remove downloaded or converted models",
-    "convert": "convert safetensors, GGUF or GGML to one quantized GGUF",
+    "convert": "convert safetensors, GGUF or GGML to quantized GGUF",
     "inspect": "show a file's metadata, tensors and memory needs",
     "perplexity": "measure perplexity, and divergence from a reference",
     "imatrix": "measure an importance matrix for quantizing",

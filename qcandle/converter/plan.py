@@ -115,7 +115,7 @@ def plan_types(
         log.warning("No matrix's name matches %r, so it changes nothing. --dry-run lists the names.", pattern.pattern)
     if fallbacks:
         changes = ", ".join(f"{count} from {change}" for change, count in fallbacks.most_common())
-        log.warning("Some matrices have rows that are not whole blocks, and fall back to a larger type: %s.", changes)
+        log.warning("%s: matrices whose rows are not whole blocks fall back to a larger type: %s.", mix, changes)
     if not has_importance:
         _warn_without_importance({format for name, format in plan.items() if format != file.tensors[name].format})
     return plan

@@ -1,10 +1,11 @@
 """Writes GGUF files: a slab of rows at a time on all cores, and atomically."""
 
+import contextlib
 import os
 import shutil
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,26 +105,40 @@ def total_size(parts: list[Part]) -> int:
     return sum(len(header) + sum(_padded(tensor.nbytes) for tensor in tensors) for _, header, tensors in parts)
 
 
-def _slab(tensor: Tensor, start: int, stop: int) -> bytes:
-    data = tensor.read(start, stop).tobytes()
-    tensor.release(start, stop)
-    return data + bytes(-tensor.nbytes % gguf.ALIGNMENT) if stop == tensor.rows else data
+def _slab(versions: tuple[Tensor, ...], start: int, stop: int) -> list[bytes]:
+    """Of one tensor in each model. The source's pages are read once, and so is a version that models share."""
+    data = {tensor: tensor.read(start, stop).tobytes() for tensor in set(versions)}
+    for tensor in data:
+        tensor.release(start, stop)
+    return [data[each] + bytes(-each.nbytes % gguf.ALIGNMENT if stop == each.rows else 0) for each in versions]
 
 
-def _stream(tensors: list[Tensor], threads: int, write: Callable[[bytes], None]) -> None:
-    """Passes the tensors' bytes to `write` in order. Only a few slabs per thread exist at any time."""
-    pending: deque[Future[bytes]] = deque()
+def _stream(models: list[list[Tensor]], threads: int, write: Callable[[list[bytes]], None]) -> None:
+    """Passes the tensors' bytes to `write` in order, a piece for each model. Only a few slabs per thread exist."""
+    pending: deque[Future[list[bytes]]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
-        for tensor in tensors:
-            for start, stop in tensor.slabs(SLAB):
-                pending.append(pool.submit(_slab, tensor, start, stop))
+        for versions in zip(*models, strict=True):
+            for start, stop in versions[0].slabs(SLAB):
+                pending.append(pool.submit(_slab, versions, start, stop))
                 if len(pending) > 4 * threads:
                     write(pending.popleft().result())
         while pending:
             write(pending.popleft().result())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _sink(parts: list[Part], temporary: dict[Path, Path]) -> Generator[None, bytes, None]:
+    """Is sent a model's tensor data, and starts each part when the one before is full."""
+    for part in parts:
+        with temporary[part.path].open("xb") as file:
+            left = total_size([part]) - file.write(part.header)
+            while left:
+                left -= file.write((yield))
+            file.flush()
+            os.fsync(file.fileno())
+    yield
 
 
 def check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
@@ -139,23 +154,36 @@ def check_output(path: Path, inputs: list[Path], overwrite: bool) -> None:
         raise WriteError(f"{path} is in use, so it cannot be replaced. Close the program that has it open.")
 
 
-def write_parts(parts: list[Part], threads: int | None = None) -> None:
+def write_parts(*models: list[Part], threads: int | None = None) -> None:
+    """Several models go in one folder and in one pass, all or none. Their tensors must have the same shapes."""
+    parts = [part for model in models for part in model]
     paths, size = [part.path for part in parts], total_size(parts)
+    name = paths[0].name if len(models) == 1 else f"{len(models)} files"
     try:
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         atomic.remove_abandoned(paths[0].parent)  # they may be what fills the disk
         if size > (free := shutil.disk_usage(paths[0].parent).free):
             raise WriteError(
-                f"{paths[0]} needs {report.size(size)}, but its disk has {report.size(free)} free. "
-                "Make room, or write it elsewhere."
+                f"{paths[0]}{', with the other mixes,' * (len(models) > 1)} needs {report.size(size)}, but its disk "
+                f"has {report.size(free)} free. Make room, or write it elsewhere."
             )
-        with atomic.staged(paths) as temporary, report.progress(f"Writing {paths[0].name}", size) as advance:
-            for path, (_, header, tensors) in zip(temporary, parts, strict=True):
-                with path.open("xb") as file:
-                    advance(file.write(header))
-                    _stream(tensors, threads or system.default_threads(), lambda data: advance(file.write(data)))
-                    file.flush()
-                    os.fsync(file.fileno())
+        with (
+            atomic.staged(paths) as temporary,
+            report.progress(f"Writing {name}", size - sum(len(part.header) for part in parts)) as advance,
+            contextlib.ExitStack() as stack,
+        ):
+            sinks = [_sink(model, dict(zip(paths, temporary, strict=True))) for model in models]
+            for sink in sinks:
+                next(stack.enter_context(contextlib.closing(sink)))
+
+            def write(pieces: list[bytes]) -> None:
+                for sink, piece in zip(sinks, pieces, strict=True):
+                    if piece:
+                        sink.send(piece)
+                        advance(len(piece))
+
+            tensors = [[tensor for part in model for tensor in part.tensors] for model in models]
+            _stream(tensors, threads or system.default_threads(), write)
     except OSError as error:
         raise WriteError(f"Cannot write {paths[0]}: {error.strerror}. Make room, or write it elsewhere.") from None
 

@@ -50,7 +50,7 @@ def _is_small(file: str) -> bool:
 
 def is_checkpoint_file(file: str) -> bool:
     """Whether a checkpoint's download may include it."""
-    return _is_small(file) or ("/" not in file and bool(safetensors.weight_files([file])))
+    return _is_small(file) or file == safetensors.CARD or ("/" not in file and bool(safetensors.weight_files([file])))
 
 
 @contextlib.contextmanager

@@ -57,6 +57,12 @@ def stable_folder(folder: Path) -> Path:
     return folder.parent.parent if folder.parent.name == "snapshots" else folder
 
 
+def repository_of(path: Path) -> str | None:
+    """`owner/repo`, if this file or checkpoint is in the Hub's cache."""
+    match = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", Path(os.path.abspath(path)).as_posix())
+    return f"{match[1]}/{match[2]}" if match else None
+
+
 def model_name(path: Path) -> str:
     """Without its owner and its quant."""
     path = Path(os.path.abspath(path.parent if path.name == ADAPTER_CONFIG else path))

@@ -15,6 +15,7 @@ from qcandle.quant.formats import BF16, F16, F32, MXFP4, Format
 from qcandle.quant.tensor import Tensor
 
 INDEX = "model.safetensors.index.json"
+CARD = "README.md"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_HEADER = 100_000_000
 SUPPORTED = "Supported are safetensors in F32, F16, BF16, FP8 or MXFP4, and GGUF and GGML files"

@@ -31,6 +31,9 @@ class Mean:
         self.total += float(values.sum(dtype=float))
         self.squares += float(np.square(values, dtype=float).sum())
 
+    def __add__(self, other: "Mean") -> "Mean":
+        return Mean(self.count + other.count, self.total + other.total, self.squares + other.squares)
+
     @property
     def value(self) -> float:
         return self.total / self.count
@@ -73,6 +76,9 @@ class Tally:
                 divergences = np.maximum((np.exp(p) * (p - q)).sum(1), 0)
                 self.divergence.add(divergences)
                 np.add.at(self.histogram, _EDGES[1:].searchsorted(divergences), 1)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     def result(self) -> dict[str, float]:
         result: dict[str, float] = {"chunks": self.chunks, "tokens": self.loss.count}

@@ -37,6 +37,10 @@ def checkpoint_templates(folder: Path) -> Metadata:
     templates = {name: read_text(path) for name, path in files.items() if path.is_file()}
     for name in ("tokenizer_config.json", "chat_template.json"):  # the second is a multimodal checkpoint's
         templates = templates or _of_config(folder / name)
+    return as_metadata(templates)
+
+
+def as_metadata(templates: Templates) -> Metadata:
     named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in templates.items() if name != "default"}
     metadata: Metadata = {f"{KEY}.{name}": source for name, source in named.items()}
     if named:

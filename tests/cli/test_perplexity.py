@@ -10,6 +10,7 @@ import qcandle
 from qcandle.base import text_files
 from qcandle.cli import main
 from qcandle.loaders.gguf import read_gguf
+from qcandle.measure import comparison, perplexity
 from qcandle.text import chunks
 from tests.support import files, oracles, tiny
 from tests.support.scripted import random_model
@@ -56,6 +57,26 @@ def test_every_figure_follows_from_the_logits(tmp_path, model, text, capsys):
         "top_token_agreement": (p.argmax(1) == q.argmax(1)).float().mean(),
     }
     assert {key: result[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=2e-3)
+
+
+@pytest.mark.parametrize("room", [1, 3 * 32 * 265 * 4, 1 << 30])
+def test_several_models_get_the_figures_that_each_gets_alone(tmp_path, model, text, capsys, monkeypatch, room):
+    paths = [files.saved(tmp_path / f"{name}.gguf", files.small_model(format=name)) for name in ("Q4_0", "Q8_0")]
+    alone = [qcandle.perplexity(path, [text, text], reference=model, context=64, chunks=2) for path in paths]
+    engines, score = [], perplexity.scored_logits
+
+    def watched(engine, chunk):
+        assert all(other is engine or other._closed for other in engines)  # one model is in memory at a time
+        engines.append(engine)
+        return score(engine, chunk)
+
+    monkeypatch.setattr(comparison, "LOGITS_BYTES", room)
+    monkeypatch.setattr(perplexity, "scored_logits", watched)
+    arguments = [*paths, "-f", text, "-f", text, "--reference", model, "-c64", "--chunks=2"]
+    assert measure(capsys, *arguments) == alone and len(engines) == 4 * 3
+    assert main(["perplexity", *map(str, arguments)]) == 0
+    rows = capsys.readouterr().out.splitlines()[1:3]
+    assert all(f"{result['kl_divergence']:.5f}" in row for result, row in zip(alone, rows, strict=True))
 
 
 def test_llama_perplexity_agrees(model, text, capsys):
@@ -108,6 +129,7 @@ def test_memory_does_not_grow_with_the_text(model, tmp_path, capsys, monkeypatch
         (["-f", "text.txt", "--chunks=0"], "--chunks must be an integer from 1"),
         (["-f", "text.txt", "-c2"], "--context must be an integer from 3"),
         (["-f", "text.txt", "--reference=other.gguf"], "different tokens"),
+        (["other.gguf", "-f", "text.txt"], "different tokens"),
     ],
 )
 def test_bad_input(tmp_path, model, text, monkeypatch, capsys, arguments, message):
