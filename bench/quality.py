@@ -1,17 +1,18 @@
 """Calibrated files against llama-quantize with an importance matrix: KL divergence from the float model.
 
-python bench/quality.py FOLDER 135M Q4_0 Q4_K_M size [--chunks 8]     makes and scores files, and keeps them in FOLDER
+python bench/quality.py FOLDER 135M Q4_0 size=Q4_K_M [--chunks 8]     makes and scores files, and keeps them in FOLDER
 python bench/quality.py FOLDER [--chart docs/quality.svg]             reports all that FOLDER holds
 
-`size` stands for --target-size at the size of the peer's Q4_K_M. Needs QCANDLE_TEST_DATA; the chart needs matplotlib.
-Whatever is already in FOLDER is not made again.
+A case is MIX for --calibrate, size=MIX for --target-size at the size of the peer's MIX, or imatrix=MIX for the peer's
+own importance matrix. Needs QCANDLE_TEST_DATA and the repository's history; the chart needs matplotlib.
+It can be stopped at any time: whatever is already in FOLDER is not made again, and a calibration resumes.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import re
-import statistics
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -19,21 +20,21 @@ from pathlib import Path
 import child
 import numpy as np
 import peer
-from quality_texts import KINDS, texts
+from quality_report import MODELS, chart, figure_path, peer_mix, report, results
+from quality_texts import KINDS, REPORTED, texts
 
 import qcandle
 from qcandle import models
-from qcandle.base import system
+from qcandle.base import atomic, system
 from qcandle.loaders.gguf import read_gguf
 from qcandle.measure import perplexity
 from qcandle.runtime.devices import create_engine
 from qcandle.text import chunks
 
 
-def remembered(path: Path, make: Callable[[], dict]) -> dict:
+def remember(path: Path, make: Callable[[], dict]) -> None:
     if not path.exists():
-        path.write_text(json.dumps(make()))
-    return json.loads(path.read_text())
+        atomic.write_bytes(path, json.dumps(make()).encode())
 
 
 class Bench:
@@ -43,9 +44,9 @@ class Bench:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts().items():
             if not (folder / f"{name}.txt").exists():
-                (folder / f"{name}.txt").write_text(text, "utf-8")
+                atomic.write_bytes(folder / f"{name}.txt", text.encode())
         if not self.source.exists():
-            qcandle.convert(f"HuggingFaceTB/SmolLM2-{model}-Instruct", self.source, "BF16")
+            qcandle.convert(MODELS[model], self.source, "BF16")
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self.model}-{name}"
@@ -66,16 +67,23 @@ class Bench:
         return path
 
     def ours(self, case: str) -> Path:
-        path = self.path(f"ours-{case}.gguf")
-        goal = (
-            ("--target-size", self.theirs("Q4_K_M").stat().st_size) if case == "size" else ("-q", case, "--calibrate")
-        )
+        path, (method, _, mix) = self.path(f"ours-{case}.gguf"), case.rpartition("=")
+        goal = {
+            "": ("-q", mix, "--calibrate"),
+            "size": ("--target-size", self.theirs(mix).stat().st_size),
+            "imatrix": ("-q", mix, "--imatrix", self.path("imatrix.gguf")),
+        }[method]
 
         def convert() -> dict:
-            result = child.qcandle("convert", self.source, "-o", path, *goal, "-t", self.threads)
-            return {name: getattr(result, name) for name in ("seconds", "cpu_seconds", "peak_bytes")}
+            """Each model has a cache in the folder, so the time of its first file includes writing the text."""
+            cache = self.path("cache")
+            reused = any(cache.glob("calibration/*"))
+            arguments = "convert", self.source, "-o", path, "--force", *goal, "-t", self.threads
+            result = child.qcandle(*arguments, QCANDLE_CACHE=str(cache))
+            figures = {name: getattr(result, name) for name in ("seconds", "cpu_seconds", "peak_bytes")}
+            return figures | {"text_was_cached": reused, "resumed": "Resuming" in result.log}
 
-        remembered(path.with_suffix(".time.json"), convert)
+        remember(figure_path(path, "time"), convert)
         return path
 
     def logits(self, path: Path, kind: str) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -90,115 +98,55 @@ class Bench:
         """The float model's logits, kept so that each file does not pay for them again."""
         path = self.path(f"{kind}-{self.count}.npy")
         if not path.exists():
-            np.save(path, [logits for _, logits in self.logits(self.source, kind)])
+            with atomic.staged([path]) as (partial,), partial.open("wb") as file:
+                np.save(file, [logits for _, logits in self.logits(self.source, kind)])
         return np.load(path, mmap_mode="r")
 
-    def score(self, path: Path) -> dict:
-        """What `qcandle perplexity --reference` reports, on each kind of text."""
-        results = {}
-        for kind in KINDS:
-            tally = perplexity.Tally()
-            for reference, scored in zip(self.reference(kind), self.logits(path, kind), strict=True):
-                tally.add(*scored, reference)
-            results[kind] = tally.result()
-        return results
+    def score(self, path: Path, kind: str) -> dict:
+        """What `qcandle perplexity --reference` reports."""
+        tally = perplexity.Tally()
+        for reference, scored in zip(self.reference(kind), self.logits(path, kind), strict=True):
+            tally.add(*scored, reference)
+        return tally.result()
 
-    def peer_perplexities(self, path: Path) -> dict:
-        logs = (self.llama_cpp("llama-perplexity", path, kind, "--chunks", self.count, "--no-escape") for kind in KINDS)
-        return {kind: float(re.findall(r"PPL = ([\d.]+)", log)[-1]) for kind, log in zip(KINDS, logs, strict=True)}
+    def peer_perplexity(self, path: Path, kind: str) -> dict:
+        log = self.llama_cpp("llama-perplexity", path, kind, "--chunks", self.count, "--no-escape")
+        return {"perplexity": float(re.findall(r"PPL = ([\d.]+)", log)[-1])}
 
-    def measure(self, path: Path) -> None:
-        remembered(path.with_suffix(".score.json"), lambda: self.score(path))
-        remembered(path.with_suffix(".llama.json"), lambda: self.peer_perplexities(path))
+    def measure(self, path: Path, kinds: list[str], in_llama_cpp: bool) -> None:
+        for tool, figures in [("score", self.score), ("llama", self.peer_perplexity)][: 1 + in_llama_cpp]:
+            for kind in kinds:
+                remember(figure_path(path, f"{tool}-{kind}-{self.count}"), functools.partial(figures, path, kind))
 
 
-def results(folder: Path) -> list[dict]:
-    rows = []
-    for path in folder.glob("*.score.json"):
-        stem = path.name.removesuffix(".score.json")
-        row = dict(zip(("model", "maker", "case"), stem.split("-"), strict=True))
-        row |= {file.name.split(".")[-2]: json.loads(file.read_text()) for file in folder.glob(f"{stem}.*.json")}
-        row["bytes"] = (folder / f"{stem}.gguf").stat().st_size
-        row["types"] = {name: tensor.format for name, tensor in read_gguf(folder / f"{stem}.gguf").tensors.items()}
-        row["kl"] = [row["score"][kind]["kl_divergence"] for kind in KINDS]
-        row["kl"].append(statistics.mean(row["kl"]))
-        rows.append(row)
-    return sorted(
-        rows, key=lambda row: (row["model"][-1] == "B", row["model"], row["bytes"] // 10**6, row["maker"] != "peer")
-    )
-
-
-def report(rows: list[dict]) -> None:
-    """Perplexities are geometric means over the kinds of text."""
-    print("| Model | File | MB | Prose | Code | Legal | Mean | Perplexity | In llama.cpp |", "|---" * 9 + "|", sep="\n")
-    peers, notes = {(row["model"], row["case"]): row for row in rows if row["maker"] == "peer"}, []
-    for row in rows:
-        cells, name = [f"{value:.4f}" for value in row["kl"]], f"{row['model']} {row['maker']} {row['case']}"
-        if row["maker"] == "ours" and (other := peers.get((row["model"], row["case"].replace("size", "Q4_K_M")))):
-            cells = [f"{cell} ({a / b:.2f})" for cell, a, b in zip(cells, row["kl"], other["kl"], strict=True)]
-            notes.append(
-                f"{name}: {'the same types as' if row['types'] == other['types'] else 'other types than'} the peer"
-            )
-        ours, original = (
-            statistics.geometric_mean(row["score"][kind][key] for kind in KINDS)
-            for key in ("perplexity", "reference_perplexity")
-        )
-        theirs = f"{statistics.geometric_mean(row['llama'].values()):.3f}" if "llama" in row else ""
-        cells = [row["model"], f"{row['maker']} {row['case']}", f"{row['bytes'] / 1e6:.1f}", *cells]
-        print("|", " | ".join([*cells, f"{ours:.3f}", theirs]), "|")
-        notes.append(f"{name}: {row['score']['prose']['tokens']} tokens of each kind; float perplexity {original:.3f}")
-        if "time" in row:
-            notes.append(f"{name}: made in {row['time']}")
-    print("", *notes, sep="\n")
-
-
-def chart(rows: list[dict], path: Path) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "qcandle", "font.size": 9}
-    names = list(dict.fromkeys(row["model"] for row in rows))
-    figure, panels = pyplot.subplots(
-        1, len(names), figsize=(3.3 * len(names), 3.3), squeeze=False, layout="constrained"
-    )
-    series = (
-        ("llama-quantize --imatrix", "s--", "#777777", lambda row: row["maker"] == "peer"),
-        ("qcandle --calibrate", "o-", "#1f6fb2", lambda row: row["maker"] == "ours" and row["case"] != "size"),
-        ("qcandle --target-size", "*", "#d9690b", lambda row: row["case"] == "size"),
-    )
-    for name, panel in zip(names, panels[0], strict=True):
-        for label, style, colour, belongs in series:
-            points = [(row["bytes"] / 1e6, row["kl"][-1], row) for row in rows if row["model"] == name and belongs(row)]
-            panel.plot([x for x, _, _ in points], [y for _, y, _ in points], style, color=colour, label=label)
-            for x, y, row in points:
-                if row["maker"] == "peer":
-                    panel.annotate(row["case"], (x, y), xytext=(4, 5), textcoords="offset points")
-        sizes = [row["bytes"] / 1e6 for row in rows if row["model"] == name]
-        panel.margins(y=0.25)
-        panel.set_xlim(0.95 * min(sizes), 1.08 * max(sizes))
-        panel.set(title=f"SmolLM2-{name}", xlabel="File size, MB", ylim=(0, None))
-    panels[0, 0].set_ylabel("Mean KL divergence")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+def checked_case(case: str) -> str:
+    if not re.fullmatch(r"(size=|imatrix=)?[A-Z]\w+", case):
+        raise argparse.ArgumentTypeError(f"{case} is not MIX, size=MIX or imatrix=MIX")
+    return case
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("model", nargs="?", choices=("135M", "360M", "1.7B"))
-    parser.add_argument("cases", nargs="*", default=["Q4_0"])
-    parser.add_argument("--chunks", type=int, default=8, help="of each kind of text")
-    parser.add_argument("--chart", type=Path)
-    parser.add_argument("-t", "--threads", type=int, default=system.default_threads())
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("model", nargs="?", choices=MODELS)
+    add("cases", nargs="*", type=checked_case, default=["Q4_0"])
+    add("--chunks", type=int, default=8, help="of each kind of text")
+    add("--kinds", nargs="+", choices=[*KINDS, *(f"tune-{kind}" for kind in KINDS)], default=list(REPORTED))
+    add("--skip-llama-perplexity", action="store_true", help="do not also run each file in llama.cpp")
+    add("--chart", type=Path)
+    add("-t", "--threads", type=int, default=system.default_threads())
     args = parser.parse_args()
     if args.model:
         bench = Bench(args.folder, args.model, args.chunks, args.threads)
         # All are made first: a child's peak memory counts from this process's, which scoring raises.
-        pairs = [(bench.theirs(case.replace("size", "Q4_K_M")), bench.ours(case)) for case in args.cases]
+        pairs = [(bench.theirs(peer_mix(case)), bench.ours(case)) for case in args.cases]
         for path in chain(*pairs):
-            bench.measure(path)
-    report(results(args.folder))
+            bench.measure(path, args.kinds, not args.skip_llama_perplexity)
+    rows = results(args.folder, args.kinds)
+    report(rows, args.kinds)
     if args.chart:
-        chart(results(args.folder), args.chart)
+        chart(rows, args.chart)
 
 
 if __name__ == "__main__":

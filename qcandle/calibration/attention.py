@@ -6,10 +6,12 @@ value's error reaches every token. It also shows which directions in a head do, 
 where the keys differ.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from qcandle.calibration.samples import spans
 from qcandle.calibration.stream import Stream
 from qcandle.calibration.workers import Workers, runs
 from qcandle.kernels.reference.attention import attention_weights, rotate
@@ -25,19 +27,21 @@ FLOOR = 0.1  # every token, and every row of a head, also counts for this share 
 class OutputHessian:
     """What the errors in one matrix's output cost. With neither field, they all count alike."""
 
-    tokens: np.ndarray | None = None  # [chunks, length, length]: a chunk's errors `e` cost `|tokens @ e|^2`
+    tokens: Sequence[np.ndarray] | None = None  # [length, length] for each sample: its errors `e` cost `|tokens @ e|^2`
     heads: np.ndarray | None = None  # [heads, size, size]: a head's errors cost `e @ heads @ e`
 
     def weigh(self, x: np.ndarray, workers: Workers) -> np.ndarray:
-        """Inputs whose errors all count alike. Those of chunks that were not measured are left out."""
+        """Inputs whose errors all count alike. Those of samples that were not measured are left out."""
         if (tokens := self.tokens) is None:
             return x
-        count, length, _ = tokens.shape
-        return workers.rows(lambda part: tokens[part.start // length] @ x[part], (count * length, x.shape[1]), length)
+        places = spans(map(len, tokens))
+        out = np.empty((places[-1].stop, x.shape[1]), np.float32)
+        workers.map(lambda costs, rows: np.matmul(costs, x[rows], out=out[rows]), tokens, places)
+        return out
 
 
 def gradients(op: Attention, outer: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    """Of `(output * outer).sum()`, for one chunk. A soft cap's slope is taken to be one."""
+    """Of `(output * outer).sum()`, for one sample. A soft cap's slope is taken to be one."""
     positions = np.arange(len(q))
     q, k = rotate(q, op, positions), rotate(k, op, positions)
     keys, values = k.transpose(1, 0, 2), v.reshape(k.shape).transpose(1, 0, 2)
@@ -48,7 +52,7 @@ def gradients(op: Attention, outer: np.ndarray, q: np.ndarray, k: np.ndarray, v:
         grouped = rows.reshape(len(rows), len(keys), -1, op.cache.key_size)
         return grouped.transpose(1, 2, 0, 3).reshape(len(keys), -1, op.cache.key_size)
 
-    for block in runs(len(q), _QUERIES):
+    for block in runs(len(q), _QUERIES if op.causal else len(q)):
         seen = slice(block.stop)
         weights, given = attention_weights(op, q[block], k[seen]), by_head(outer[block])
         weights = weights.reshape(len(keys), -1, weights.shape[-1])
@@ -102,7 +106,8 @@ def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[
         return normalize(stream.values[norms[x].x][chunk], norms[x].norm) if x in norms else stream.values[x][chunk]
 
     def work(chunk: slice) -> tuple[np.ndarray, ...]:
-        noise = np.random.default_rng(chunk.start).random((stream.length, attention.q.width), np.float32) - 0.5
+        shape = chunk.stop - chunk.start, attention.q.width
+        noise = np.random.default_rng(chunk.start).random(shape, np.float32) - 0.5
         found = gradients(attention, noise, *(value(x, chunk) for x in inputs))
         q, k, v = (
             gradient * np.resize(norms[x].norm.weight, x.width) if x in norms else gradient
@@ -114,9 +119,9 @@ def measure(op: Op, program: Program, stream: Stream, workers: Workers) -> list[
             *map(_token_costs, (k, v)),
         )
 
-    q_heads, k_heads, k_tokens, v_tokens = zip(*workers.each(work, len(stream), stream.length), strict=True)
+    q_heads, k_heads, k_tokens, v_tokens = zip(*workers.map(work, stream.spans(attention.q)), strict=True)
     return [
         OutputHessian(heads=_floored(np.sum(q_heads, 0), FLOOR)),
-        OutputHessian(np.array(k_tokens), _floored(np.sum(k_heads, 0), FLOOR)),
-        OutputHessian(np.array(v_tokens)),
+        OutputHessian(k_tokens, _floored(np.sum(k_heads, 0), FLOOR)),
+        OutputHessian(v_tokens),
     ]

@@ -13,7 +13,10 @@ import numpy as np
 
 from qcandle.adapters.channel_scales import STEPS, ChannelScales
 from qcandle.base import report
-from qcandle.calibration.stream import Piece, Vector, named_program, observe
+from qcandle.calibration.named_program import named_program
+from qcandle.calibration.pieces import Piece, Vector
+from qcandle.calibration.samples import Sample, spread
+from qcandle.calibration.stream import observe
 from qcandle.calibration.workers import Workers
 from qcandle.converter.mixes import fitting_format
 from qcandle.loaders.model_file import ModelFile
@@ -21,7 +24,7 @@ from qcandle.program.ops import Linear
 from qcandle.program.program import Program
 from qcandle.quant.formats import Q8_0
 
-SURVEY = 16, 128  # chunks, and tokens from the start of each
+SURVEY = 2048, 128  # tokens in all, and from the start of each sample
 
 # Exponents of an input's power and of its column's. More would be best if a group's step followed its root mean square,
 # but it follows the largest weight.
@@ -84,7 +87,7 @@ def neutral(file: ModelFile) -> ChannelScales:
     return result
 
 
-def scales(file: ModelFile, names: Collection[str], chunks: np.ndarray, workers: Workers) -> ChannelScales:
+def scales(file: ModelFile, names: Collection[str], samples: list[Sample], workers: Workers) -> ChannelScales:
     """Of the matrices, only those in `names` may change."""
     (program, _), result = named_program(file), ChannelScales()
     links = {link.readers[0]: link for link in _links(program, names)}
@@ -103,6 +106,5 @@ def scales(file: ModelFile, names: Collection[str], chunks: np.ndarray, workers:
             )
 
     with report.progress("Balancing channels", 1) as advance:
-        sample = chunks[:: max(1, len(chunks) // SURVEY[0])][: SURVEY[0], : SURVEY[1]]
-        observe(program, sample, workers, visit, advance)
+        observe(program, spread(samples, *SURVEY), workers, visit, advance)
     return result

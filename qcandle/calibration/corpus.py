@@ -1,21 +1,18 @@
 """Calibration text that the model generates itself."""
 
-import contextlib
 import hashlib
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
-from qcandle import models
 from qcandle.base import report
 from qcandle.base.errors import QcandleError
-from qcandle.calibration import seeds
+from qcandle.calibration import proxy, seeds
 from qcandle.converter.writer import lay_out
 from qcandle.loaders.model_file import ModelFile
 from qcandle.program.state import StateLayout
-from qcandle.runtime.devices import create_engine
-from qcandle.runtime.engine import Feed
+from qcandle.runtime.engine import Engine, Feed
 from qcandle.runtime.sequence import Sequence
 from qcandle.text.template import ChatTemplate
 from qcandle.text.tokenizer import Tokenizer
@@ -37,31 +34,33 @@ def _prompts(file: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
     return [prompt[:-1] if prompt[-1] == tokenizer.eos_id else prompt for _, prompt in sorted(placed)]
 
 
-def _sample(logits: np.ndarray, ends: list[int], random: np.random.Generator) -> int:
-    """From the whole distribution, since any truncation would make the text tamer than real text. It never ends."""
+def sample(logits: np.ndarray, ends: list[int], random: np.random.Generator) -> int:
+    """From the whole distribution but `ends`, since any truncation would make the text tamer than real text."""
     logits[ends] = -np.inf
     totals = np.exp(logits - logits.max()).cumsum()
     return int(totals.searchsorted(totals[-1] * np.float32(random.random())))
 
 
-def generate(proxy: ModelFile, count: int, seed: int, threads: int | None) -> list[int]:
+def generate(file: ModelFile, count: int, seed: int, threads: int | None) -> list[int]:
     """`count` tokens: passages of one length, each followed by an end token. Long texts use the openings again."""
-    tokenizer, (program, context) = Tokenizer(proxy.metadata), models.build(proxy)
-    prompts, random, tokens = _prompts(proxy, tokenizer), np.random.default_rng(seed), list[int]()
-    length = min(max(-(-count // len(prompts)), SHORTEST), LONGEST, context)
+    with proxy.engine(file, threads) as engine:
+        return _passages(file, engine, count, seed)
+
+
+def _passages(file: ModelFile, engine: Engine, count: int, seed: int) -> list[int]:
+    tokenizer = Tokenizer(file.metadata)
+    prompts, random, tokens = _prompts(file, tokenizer), np.random.default_rng(seed), list[int]()
+    length = min(max(-(-count // len(prompts)), SHORTEST), LONGEST, engine.context)
     passages = [prompt[: length - 1] for prompt in islice(cycle(prompts), -(-count // length))]
-    together = max(8, CACHE_BYTES // StateLayout(program.states).sequence_bytes(length))
+    together = max(8, CACHE_BYTES // StateLayout(engine.program.states).sequence_bytes(length))
     ends = [id for id in tokenizer.end_ids if id < len(tokenizer)]
-    with (
-        contextlib.closing(create_engine(program, context, device="cpu", threads=threads)) as engine,
-        report.progress("Generating calibration text", sum(length - len(prompt) for prompt in passages)) as advance,
-    ):
+    with report.progress("Generating calibration text", sum(length - len(prompt) for prompt in passages)) as advance:
         rounds = -(-len(passages) // min(together, TOGETHER))
         for batch in (passages[index::rounds] for index in range(rounds)):
             going = [(passage, Feed(Sequence(), passage.copy())) for passage in batch]
             while going:
                 for (passage, feed), logits in zip(going, engine.step([feed for _, feed in going]), strict=True):
-                    feed.tokens = [_sample(logits[0, : len(tokenizer)], ends, random)]
+                    feed.tokens = [sample(logits[0, : len(tokenizer)], ends, random)]
                     passage += feed.tokens
                 advance(len(going))
                 going = [(passage, feed) for passage, feed in going if len(passage) < length]

@@ -1,13 +1,15 @@
 """The covariance of a matrix's inputs, which is the Hessian of its output's squared error, and its damping."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from qcandle.calibration import products
 from qcandle.calibration.compensation import Factor
 from qcandle.calibration.coordinate_descent import CoordinateDescent
-from qcandle.calibration.workers import Workers
+from qcandle.calibration.workers import Workers, runs
 
 
 class HessianDamping(NamedTuple):
@@ -26,6 +28,7 @@ class HessianDamping(NamedTuple):
 ROUNDING = HessianDamping(own=(0.02, 1), median=(0.05, 3))
 FITTING = HessianDamping(own=(0.02, 0), median=(0.05, 64))
 ENOUGH = 8192  # more tokens make a covariance more exact, but no more like another text's, so the damping stays
+_TOKENS = 2048  # that are weighted at a time
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,18 @@ class Covariance:
 
     @staticmethod
     def of(x: np.ndarray, workers: Workers) -> "Covariance":
-        return Covariance(workers.gram(x), len(x))
+        return Covariance(np.zeros((x.shape[1],) * 2, np.float32), len(x))._with([x], workers)
 
-    def extended(self, x: np.ndarray, workers: Workers) -> "Covariance":
-        """With the inputs of more tokens."""
+    def extended(self, x: np.ndarray, workers: Workers, weights: np.ndarray | None = None) -> "Covariance":
+        """With the inputs of more tokens, times any `weights` [tokens, 1]."""
         if not len(x):
             return self
-        matrix = workers.gram(x)
-        matrix += self.matrix
-        return Covariance(matrix, self.tokens + len(x))
+        parts = (x[part] if weights is None else x[part] * weights[part] for part in runs(len(x), _TOKENS))
+        return Covariance(self.matrix.copy(), self.tokens + len(x))._with(parts, workers)
+
+    def _with(self, parts: Iterable[np.ndarray], workers: Workers) -> "Covariance":
+        products.add_gram(self.matrix, parts, workers)
+        return self
 
     def added(self, damping: HessianDamping) -> np.ndarray:
         power, scarcity = self.matrix.diagonal(), len(self.matrix) / min(max(self.tokens, 1), ENOUGH)

@@ -1,7 +1,8 @@
 """Quantizes a model's matrices in the order in which they run.
 
-Two streams go through the model together: that of the model as quantized so far, and, for the first of its tokens, the
-original's. Each matrix is fitted to what the original gives, and then rounded with error compensation.
+Several streams go through the model, a stage at a time: for the first of the tokens the original's, and for each mix
+that of the model as quantized so far. Each matrix is fitted to what the original gives, and then rounded with error
+compensation.
 """
 
 import functools
@@ -9,26 +10,30 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qcandle.adapters.channel_scales import ChannelScales
 from qcandle.base import report
-from qcandle.calibration import attention, balance
+from qcandle.base.report import log
+from qcandle.calibration import attention, products
 from qcandle.calibration.attention import OutputHessian
 from qcandle.calibration.compensation import compensate, compensate_heads
 from qcandle.calibration.covariance import Covariance
-from qcandle.calibration.fit import Fit
+from qcandle.calibration.fit import Fit, Move
+from qcandle.calibration.named_program import NamedProgram, Stage, cost, named_program
+from qcandle.calibration.pieces import EMBEDDING, Piece
+from qcandle.calibration.progress import SavedProgress
+from qcandle.calibration.samples import Sample, batches
 from qcandle.calibration.spool import Spool
-from qcandle.calibration.stream import Piece, Stream, cost, named_program
+from qcandle.calibration.stream import Stream
 from qcandle.calibration.workers import Workers, runs
-from qcandle.converter.encode import encode
 from qcandle.converter.plan import Plan
 from qcandle.loaders.model_file import ModelFile
 from qcandle.program.ops import Activations, Linear, Op
 from qcandle.quant.formats import QuantizedFormat
 from qcandle.quant.tensor import Tensor
 
-EMBEDDING = "token_embd.weight"
 FOLLOWED = 8192  # tokens that also go through the original. A fit learns only the strongest directions, and needs few
 SLAB, HEADS = 512, 32  # rows per task, or heads if they are rounded as such
+
+Formats = dict[str, QuantizedFormat]
 
 
 def _residual(op: Linear) -> Activations | None:
@@ -39,14 +44,28 @@ def _residual(op: Linear) -> Activations | None:
     return first.operands[0] if plain and first.operands and isinstance(first.operands[0], Activations) else None
 
 
-class _Calibration:
+class _Original:
+    """It runs a stage ahead of the mixes, and keeps what they all need."""
+
+    def __init__(self, program: NamedProgram, samples: list[Sample], workers: Workers) -> None:
+        self.stream = Stream(program, next(batches(samples, FOLLOWED)), workers)
+        self.hessians: dict[Op, list[OutputHessian] | None] = {}
+        self._program, self._workers = program, workers
+
+    def run(self, stage: Stage) -> None:
+        read = {value for op, _ in stage if isinstance(op, Linear) for value in op.inputs}
+        self.hessians = {}
+        for op, live in stage:
+            self.stream.run(op, last=op is self._program.ops[-1])
+            self.hessians[op] = attention.measure(op, self._program, self.stream, self._workers)
+            self.stream.keep({*live, *read})
+
+
+class _Mix:
     def __init__(
-        self, formats: dict[str, QuantizedFormat], file: ModelFile, chunks: np.ndarray, workers: Workers, spool: Spool
+        self, formats: Formats, file: ModelFile, stream: Stream, original: _Original, workers: Workers, spool: Spool
     ) -> None:
-        self.program, _ = named_program(file)
-        self.original = Stream(self.program, chunks[: FOLLOWED // chunks.shape[1]], workers)
-        self.quantized = Stream(self.program, chunks, workers)
-        self.formats, self.workers = formats, workers
+        self.formats, self.stream, self.original, self.workers = formats, stream, original, workers
         self.results = {name: spool.reserve(format, file.tensors[name].shape) for name, format in formats.items()}
 
     def visit(self, op: Op, pieces: list[Piece], x: np.ndarray) -> dict[Tensor, Tensor]:
@@ -54,24 +73,25 @@ class _Calibration:
             return {}
         for piece in chosen:
             piece.check(self.formats[piece.name])
-        if hessians := attention.measure(op, self.program, self.original, self.workers):
+        if hessians := self.original.hessians[op]:
             groups = [([piece], own) for piece, own in zip(pieces, hessians, strict=True) if piece in chosen]
         else:
             groups = [(chosen, OutputHessian())]
         # All are prepared first, so that the long tasks of queries and keys then run side by side.
         tasks = [task for group, own in groups for task in self._tasks(op, group, x, own)]
-        for future in [self.workers.start(task) for task in tasks]:
-            future.result()
+        self.workers.map(lambda task: task(), tasks)
         return {piece: self.results[piece.name][0].slice(piece.first, piece.first + piece.rows) for piece in chosen}
 
     def _tasks(
         self, op: Op, pieces: list[Piece], x: np.ndarray, hessian: OutputHessian
     ) -> Iterator[Callable[[], None]]:
-        fit = None
-        if isinstance(op, Linear) and pieces[0].name != EMBEDDING:  # a tied one is also a table, and cannot move
-            x, fit = self._fit(op, pieces[0], x, hessian)
-        followed = len(self.original)
-        covariance = fit.covariance.extended(x[followed:], self.workers) if fit else Covariance.of(x, self.workers)
+        move: Move | None = None
+        if not isinstance(op, Linear) or pieces[0].name == EMBEDDING:  # a tied one is also a table, and cannot move
+            covariance = Covariance.of(x, self.workers)
+        elif added := _residual(op):
+            covariance, move = self._fit_to_residual(op, pieces[0], x, added)
+        else:
+            covariance, move = self._fit(op, sum(piece.rows for piece in pieces), x, hessian)
         sizes = {self.formats[piece.name].group for piece in pieces}
         factors = {size: self.workers.start(covariance.factor, size) for size in sizes}
         descents = {size: covariance.descent(size) for size in sizes if hessian.heads is None}
@@ -79,57 +99,83 @@ class _Calibration:
 
         def work(piece: Piece, rows: slice) -> None:
             format, values = self.formats[piece.name], piece.floats(rows.start, rows.stop)
-            values, factor = fit.move(values, rows) if fit else values, factors[format.group].result()
+            values, factor = move(values, rows) if move else values, factors[format.group].result()
             if hessian.heads is None:
                 data = compensate(values, format, factor, descents[format.group])
             else:
                 data = compensate_heads(values, format, factor, hessian.heads[rows.start // head : rows.stop // head])
             self.results[piece.name][1](piece.first + rows.start, data)
-            piece.release(rows.start, rows.stop)
 
         for piece in pieces:
             for rows in runs(piece.rows, HEADS * head or SLAB):
                 yield functools.partial(work, piece, rows)
 
-    def _fit(self, op: Linear, piece: Piece, x: np.ndarray, hessian: OutputHessian) -> tuple[np.ndarray, Fit]:
-        """The inputs, weighted by how much their errors matter, and the fit."""
-        workers, followed = self.workers, slice(len(self.original))
-        if (added := _residual(op)) is None:
-            x = hessian.weigh(x, workers)
-            return x, Fit.to_inputs(x[followed], hessian.weigh(self.original.inputs(op), workers), workers)
-        # What is added to the residual can make up for the residual's own errors. A few tokens there are hundreds of
-        # times the rest. A norm follows, which would make their errors count for as much less, but these tokens are
-        # attention sinks. They get the weight in between.
-        residual, bias = self.quantized.values[added], op.projections[0].layers[0].bias
-        columns = (piece.column_power() * piece.rows).astype(np.float32)
+    def _fit(self, op: Linear, rows: int, x: np.ndarray, hessian: OutputHessian) -> tuple[Covariance, Move]:
+        """Inputs are weighted by how much their errors matter."""
+        x, original = (hessian.weigh(each, self.workers) for each in (x, self.original.stream.inputs(op)))
+        fit = Fit(x[: len(original)], self.workers)
+        return fit.covariance.extended(x[len(original) :], self.workers), fit.to_inputs(original, rows)
+
+    def _fit_to_residual(self, op: Linear, piece: Piece, x: np.ndarray, added: Activations) -> tuple[Covariance, Move]:
+        """What is added to the residual can make up for the residual's own errors.
+
+        A few tokens there are hundreds of times the rest. A norm follows, which would make their errors count for as
+        much less, but these tokens are attention sinks. They get the weight in between.
+        """
+        workers, original, residual = self.workers, self.original.stream, self.stream.values[added]
+        columns, count = (piece.column_power() * piece.rows).astype(np.float32), len(original.values[added])
         size = np.sqrt(np.einsum("ij,ij->i", residual, residual) + np.einsum("ij,ij,j->i", x, x, columns))[:, None]
         emphasis = np.sqrt((size.mean() + 1e-30) / (size + 1e-3 * size.mean() + 1e-30))
-        weighted = workers.rows(lambda part: x[part] * emphasis[part], x.shape)
-        wanted = self.original.values[op.outs[0]] - residual[followed] - (0 if bias is None else bias)
-        return weighted, Fit.to_outputs(weighted[followed], wanted * emphasis[followed], workers)
+        misses = products.cross((original.inputs(op) - x[:count]).T, np.asarray(piece.dequantize()).T, workers)
+        misses += original.values[added] - residual[:count]
+        fit = Fit(x[:count] * emphasis[:count], workers)
+        return fit.covariance.extended(x[count:], workers, emphasis[count:]), fit.to_outputs(misses * emphasis[:count])
 
 
-def quantize(
-    file: ModelFile, plan: Plan, chunks: np.ndarray, workers: Workers, spool: Spool
-) -> tuple[dict[str, Tensor], ChannelScales]:
-    """Every matrix that multiplies something and is planned to change to a block type, and the norms before them."""
+def formats(file: ModelFile, plan: Plan) -> Formats:
+    """Of every matrix that multiplies something, and is planned to change to a block type."""
     program, _ = named_program(file)
     names = {matrix.name for op in program.ops if cost(op) for matrix in op.matrices if isinstance(matrix, Piece)}
-    formats = {
+    return {
         name: format
         for name, format in plan.items()
         if name in names and isinstance(format, QuantizedFormat) and format != file.tensors[name].format
     }
-    scales = balance.scales(file, formats, chunks, workers)
-    rescaled = scales.rescaled(file)
-    state = _Calibration(formats, ModelFile(file.name, file.metadata, file.tensors | rescaled), chunks, workers, spool)
-    with report.progress("Calibrating", sum(map(cost, program.ops))) as advance:
-        for op, live in state.program.live_values():
-            last = op is state.program.ops[-1]
-            state.original.run(op, last=last)
-            state.quantized.run(op, functools.partial(state.visit, op), last)
-            for stream in (state.original, state.quantized):
-                stream.keep(live)
-            advance(cost(op))
-    norms = {name: encode(name, tensor, plan[name]) for name, tensor in rescaled.items() if name not in formats}
-    return norms | {name: tensor for name, (tensor, _) in state.results.items()}, scales
+
+
+def quantize(
+    file: ModelFile, choices: list[Formats], samples: list[Sample], workers: Workers, saved: SavedProgress
+) -> list[dict[str, Tensor]]:
+    """The matrices of each choice of formats. None depends on the other choices, or on where the work was resumed."""
+    program, _ = named_program(file)
+    original, start = _Original(program, samples, workers), Stream(program, samples, workers, weighs_experts=True)
+    mixes = [_Mix(each, file, start.fork(), original, workers, saved.spool) for each in choices]
+    streams = [original.stream, *(mix.stream for mix in mixes)]
+    stages, (done, arrays) = list(program.stages()), saved.load()
+
+    def carried(stage: Stage) -> Iterator[tuple[str, Stream, Activations]]:
+        for number, stream in enumerate(streams):
+            yield from ((f"{number}-{place}", stream, value) for place, value in enumerate(stage[-1][1]))
+
+    if done:
+        log.info("Resuming an earlier calibration, after %d of its %d stages.", done, len(stages))
+        for name, stream, value in carried(stages[done - 1]) if done < len(stages) else ():
+            stream.values[value] = arrays.pop(name)
+    with report.progress(
+        "Calibrating", len(mixes) * sum(cost(op) for each in stages[done:] for op, _ in each)
+    ) as advance:
+        for count, stage in enumerate(stages[done:], done + 1):
+            original.run(stage)
+            for mix in mixes:
+                for op, live in stage:
+                    mix.stream.run(op, functools.partial(mix.visit, op), last=op is program.ops[-1])
+                    mix.stream.keep(live)
+                    advance(cost(op))
+            original.stream.keep(stage[-1][1])
+            for matrix in (matrix for op, _ in stage for matrix in op.matrices):
+                matrix.release(0, matrix.rows)
+            if count == len(stages):
+                saved.save(count, {})
+            elif saved.due:
+                saved.save(count, {name: stream.values[value] for name, stream, value in carried(stage)})
+    return [{name: tensor for name, (tensor, _) in mix.results.items()} for mix in mixes]

@@ -1,7 +1,7 @@
 """A thread pool for numpy. Work is always cut in the same places, so no result depends on the number of threads."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -28,30 +28,17 @@ class Workers:
         """Work starts in order, so later work may wait for this."""
         return self._pool.submit(work, *arguments)
 
+    def map(self, work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+        return list(self._pool.map(work, *arguments))
+
     def each(self, work: Callable[[slice], T], count: int, step: int) -> list[T]:
         """`work` on each run of `step` out of `count` items."""
-        return list(self._pool.map(work, runs(count, step)))
+        return self.map(work, runs(count, step))
 
     def rows(self, work: Callable[[slice], np.ndarray], shape: tuple[int, int], step: int = _TILE) -> np.ndarray:
         """A float32 matrix whose rows `work` gives."""
         out = np.empty(shape, np.float32)
         self.each(lambda part: np.copyto(out[part], work(part)), shape[0], step)
-        return out
-
-    def cross(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """a.T @ b"""
-        return self.rows(lambda part: a[:, part].T @ b, (a.shape[1], b.shape[1]), _TILE // 2)
-
-    def gram(self, a: np.ndarray) -> np.ndarray:
-        """a.T @ a, in half the time."""
-        out = np.empty((a.shape[1], a.shape[1]), np.float32)
-
-        def work(part: slice) -> None:
-            out[part, part] = a[:, part].T @ a[:, part]
-            out[part, part.stop :] = a[:, part].T @ a[:, part.stop :]
-            out[part.stop :, part] = out[part, part.stop :].T
-
-        self.each(work, len(out), _TILE)
         return out
 
 

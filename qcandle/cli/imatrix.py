@@ -2,17 +2,25 @@
 
 import argparse
 import os
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qcandle.base import report
+from qcandle.base.errors import QcandleError
 from qcandle.cli import options, texts
+
+if TYPE_CHECKING:
+    from qcandle.calibration.samples import Sample
+    from qcandle.loaders.model_file import ModelFile
 
 TOKENS = 8192  # go through the model together
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     texts.add_arguments(parser)
+    parser.epilog = "An encoder or T5 reads each line of -f as one chunk. For Whisper, -f is a recording or a folder."
     add = parser.add_argument
     add("-o", "--output", default="imatrix.gguf", metavar="OUT", help="default: imatrix.gguf")
     add("--force", action="store_true", help="replace the output if it exists")
@@ -24,11 +32,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_legacy_options(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    import numpy as np
+def _samples(args: argparse.Namespace, file: "ModelFile") -> tuple[Iterator["Sample"], int, int]:
+    """Also their number, or 0 if it is not known, and the most tokens in one."""
+    from qcandle import models
+    from qcandle.calibration import inputs
+    from qcandle.calibration.samples import Sample
+    from qcandle.text.chunks import LENGTH
 
+    if inputs.continues_text(file):
+        chunks, count, length = texts.read(args, [file], args.parse_special)
+        return map(Sample, chunks), count, length
+    model, hears = models.identify(file), models.task(file) == "transcribe"
+    length = model.encoder_context or min(args.context or LENGTH, model.context)
+
+    def items() -> Iterator:
+        return islice((inputs.windows if hears else inputs.lines)(args.file, length), args.chunks)
+
+    count = sum(1 for _ in items()) if (path := Path(args.file).expanduser()).is_file() or path.is_dir() else 0
+    if hears:
+        return inputs.transcribed(file, items(), args.threads), count, length
+    samples = inputs.encoded(file, items(), length)
+    return inputs.answered(file, samples, 0, args.threads) if model.encoder_decoder else samples, count, length
+
+
+def run(args: argparse.Namespace) -> None:
     from qcandle.api import resolve
     from qcandle.calibration import imatrix, workers
+    from qcandle.calibration.samples import batches
     from qcandle.converter import writer
 
     texts.check(args, least_length=1)
@@ -39,11 +69,13 @@ def run(args: argparse.Namespace) -> None:
         file = resolve.open_model(
             args.model, args.tokenizer, args.threads, unquantized=True, lora=args.lora, **settings
         )
-        chunks, count, length = texts.read(args, [file], args.parse_special)
+        samples, count, length = _samples(args, file)
+        if not (first := next(samples, None)):
+            raise QcandleError(f"{args.file} is empty. Give the model's typical inputs with -f.")
         importance, done = imatrix.Importance(), 0
         with report.progress("Measuring", count) as advance:
-            while batch := list(islice(chunks, max(1, TOKENS // length))):
-                importance.gather(file, np.array(batch), pool, lambda share: advance(share * len(batch)))
+            for batch in batches(chain([first], samples), TOKENS):
+                importance.gather(file, batch, pool, lambda share: advance(share * len(batch)))  # noqa: B023
                 done += len(batch)
     importance.write(output, Path(args.file).name, done, length)
     print(output)

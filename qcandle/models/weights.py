@@ -102,7 +102,7 @@ def split_fused(settings: ConfigReader, prefix: str, rows: Mapping[str, Weight],
                 tensors[part] = Tensor.from_floats(whole.dequantize()[..., stop - size : stop])
             else:
                 slices = [whole.slice(at + stop - size, at + stop) for at in range(0, whole.rows, sum(sizes))]
-                tensors[part] = slices[0] if len(shape) == 2 else Tensor.stack(slices)
+                tensors[part] = slices[0] if len(shape) == 2 else whole.stack(slices)
 
 
 def _checked(settings: ConfigReader, rows: Mapping[str, Weight], left: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ import pytest
 from qcandle.calibration import attention, stream, workers
 from qcandle.calibration.compensation import compensate, compensate_heads
 from qcandle.calibration.covariance import Covariance
+from qcandle.calibration.named_program import named_program
+from qcandle.calibration.samples import of_tokens
 from qcandle.kernels.reference.attention import attention_weights, rotate
 from qcandle.program.ops import Activations, Attention, Rope
 from qcandle.program.state import KVCache
@@ -12,11 +14,10 @@ from qcandle.quant.formats import Q4_0
 from tests.support import tiny
 
 
-def attention_op(window=None, interleaved=True):
+def attention_op(window=None, interleaved=True, causal=True):
     rope = Rope(np.array([0.3, 0.01, 1e-4], np.float32), interleaved, magnitude=1.2)
-    return Attention(
-        (Activations(32),), Activations(32), Activations(16), Activations(16), KVCache(2, 8, 8, window), 0.3, rope
-    )
+    out, q, k, v = map(Activations, (32, 32, 16, 16))
+    return Attention((out,), q, k, v, KVCache(2, 8, 8, window), 0.3, rope, causal=causal)
 
 
 def attend(op, q, k, v):
@@ -25,9 +26,11 @@ def attend(op, q, k, v):
     return mixed.transpose(2, 0, 1, 3).reshape(len(q), -1)
 
 
-@pytest.mark.parametrize(("window", "interleaved"), [(None, True), (9, False)])
-def test_gradients_agree_with_finite_differences(window, interleaved):
-    op, random = attention_op(window, interleaved), np.random.default_rng(0)
+@pytest.mark.parametrize(
+    ("window", "interleaved", "causal"), [(None, True, True), (9, False, True), (None, True, False)]
+)
+def test_gradients_agree_with_finite_differences(window, interleaved, causal):
+    op, random = attention_op(window, interleaved, causal), np.random.default_rng(0)
     outer, *inputs = (random.standard_normal((70, width)) for width in (32, 32, 16, 16))
     for index, gradient in enumerate(attention.gradients(op, outer, *inputs)):
         step = 1e-5 * random.standard_normal(gradient.shape)
@@ -38,9 +41,9 @@ def test_gradients_agree_with_finite_differences(window, interleaved):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3moe", "gemma3", "phi3", "falcon", "gpt2"])
 def test_each_attention_is_measured_and_early_values_count_most(architecture):
-    program, found = stream.named_program(tiny.tiny_model(architecture))[0], []
+    program, found = named_program(tiny.tiny_model(architecture))[0], []
     with workers.start(2) as pool:
-        walk = stream.Stream(program, np.array([tiny.TOKENS, tiny.TOKENS[::-1]]), pool)
+        walk = stream.Stream(program, of_tokens([tiny.TOKENS, tiny.TOKENS[::-1]]), pool)
         for op in program.ops[:-1]:
             walk.run(op)
             found += filter(None, [attention.measure(op, program, walk, pool)])

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from qcandle.calibration import balance, workers
+from qcandle.calibration.samples import of_tokens
 from qcandle.converter.encode import encode
 from qcandle.loaders.model_file import ModelFile
 from qcandle.quant.formats import Q6_K
@@ -15,7 +16,7 @@ def matrices(file):
 
 def rescaled(file, names=None):
     with workers.start(2) as pool:
-        return balance.scales(file, names or matrices(file), np.array([tiny.TOKENS[::-1]]), pool).rescaled(file)
+        return balance.scales(file, names or matrices(file), of_tokens([tiny.TOKENS[::-1]]), pool).rescaled(file)
 
 
 def changed(file, tensors):

@@ -8,6 +8,8 @@ import pytest
 import qcandle
 from qcandle import QcandleError
 from qcandle.calibration import budget, stream, workers
+from qcandle.calibration.named_program import named_program
+from qcandle.calibration.samples import of_tokens
 from qcandle.cli import main
 from qcandle.kernels.reference import stateless
 from qcandle.loaders.gguf import read_gguf
@@ -44,9 +46,9 @@ def types(path):
 @pytest.mark.parametrize("architecture", tiny.DECODERS)
 def test_a_stream_feeds_the_output_matrix_what_the_engine_does(architecture):
     file, seen = tiny.tiny_model(architecture, window=40 if architecture == "gemma3" else None), []
-    program, _ = stream.named_program(file)
+    program, _ = named_program(file)
     with workers.start(2) as pool:
-        chunks = np.array([tiny.TOKENS[::-1], tiny.TOKENS])
+        chunks = of_tokens([tiny.TOKENS[::-1], tiny.TOKENS])
         stream.observe(program, chunks, pool, lambda pieces, x: seen.append(x), lambda share: None)
     logits = stateless.project(seen[-1][100:], program.ops[-1].projections[0], {})
     assert oracles.relative_error(logits, tiny.logits(file)) < 2e-3

@@ -7,6 +7,8 @@ import pytest
 
 from qcandle.base.errors import QcandleError
 from qcandle.calibration import attention, stream, workers
+from qcandle.calibration.named_program import named_program
+from qcandle.calibration.samples import of_tokens
 from tests.support.tiny import TOKENS, logits, tiny_model
 
 
@@ -28,10 +30,10 @@ def test_layers_with_attention_need_one_head_count(kv_heads):
 
 
 def test_calibration_sees_through_a_scale_of_the_queries():
-    program, _ = stream.named_program(tiny_model("mistral3", layers=1))
+    program, _ = named_program(tiny_model("mistral3", layers=1))
     qkv = next(op for op in program.ops if op.layer == 0 and op.matrices)
     with workers.start(1) as pool:
-        values = stream.Stream(program, np.array([TOKENS]), pool)
+        values = stream.Stream(program, of_tokens([TOKENS]), pool)
         for op in program.ops[: program.ops.index(qkv) + 1]:
             values.run(op)
         assert len(attention.measure(qkv, program, values, pool)) == 3

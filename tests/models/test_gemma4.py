@@ -10,6 +10,8 @@ import pytest
 from qcandle import models
 from qcandle.base.errors import QcandleError
 from qcandle.calibration import budget, sensitivity, stream, workers
+from qcandle.calibration.named_program import named_program
+from qcandle.calibration.samples import of_tokens
 from qcandle.converter.checkpoint import from_checkpoint
 from qcandle.kernels.reference import stateless
 from qcandle.quant.formats import Q4_0, Q8_0
@@ -42,9 +44,9 @@ def test_a_prompt_skips_the_layers_that_share_a_cache_and_gets_the_same_bits():
 
 def test_calibration_runs_the_layers_that_share_a_cache():
     file, seen = tiny.tiny_model("gemma4", layers=5), []
-    program, _ = stream.named_program(file)
+    program, _ = named_program(file)
     with workers.start(1) as pool:
-        stream.observe(program, np.array([tiny.TOKENS]), pool, lambda pieces, x: seen.append(x), lambda share: None)
+        stream.observe(program, of_tokens([tiny.TOKENS]), pool, lambda pieces, x: seen.append(x), lambda share: None)
     assert relative_error(stateless.project(seen[-1], program.ops[-1].projections[0], {}), tiny.logits(file)) < 5e-3
 
 
@@ -52,7 +54,7 @@ def test_a_size_budget_knows_what_the_per_layer_table_costs():
     file = tiny.tiny_model("gemma4", layers=1)
     choices = {TABLE: budget.choices(file, ())[TABLE]}
     with workers.start(1) as pool:
-        costs = sensitivity.measure(file, file, choices, np.array([tiny.TOKENS]), 0, pool)[TABLE]
+        costs = sensitivity.measure(file, choices, of_tokens([tiny.TOKENS]), 0, pool)[TABLE]
     assert costs[Q4_0] > 50 * costs[Q8_0] > 0
 
 

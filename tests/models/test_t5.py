@@ -104,8 +104,6 @@ def test_the_encoder_embeds(model):
     [
         ["chat", "-p", "Hi"],
         ["perplexity", "-f", __file__],
-        ["imatrix", "-f", __file__, "-o", "imatrix.gguf"],
-        ["convert", "-q", "Q4_0", "--calibrate", "-o", "out.gguf"],
         ["run", "-p", "Hi", "--draft", "MODEL"],
     ],
     ids=lambda arguments: arguments[0],
