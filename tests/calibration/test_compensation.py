@@ -79,7 +79,7 @@ def test_a_fit_removes_errors_that_the_inputs_predict_and_does_not_learn_noise()
 
     def predicted(errors):
         with workers.start(2) as pool:
-            return UNSEEN @ Fit.to_outputs(x, errors, pool).move(0 * WEIGHTS, slice(None)).T
+            return UNSEEN @ Fit(x, pool).to_outputs(errors)(0 * WEIGHTS, slice(None)).T
 
     assert predicted(np.random.default_rng(4).standard_normal((len(x), 37), np.float32)).var() < 0.01
     assert (predicted(x @ WEIGHTS.T) - UNSEEN @ WEIGHTS.T).var() < 0.2 * (UNSEEN @ WEIGHTS.T).var()

@@ -53,7 +53,10 @@ def changed(file, tensors):
 
 def calibrated(file, samples, pool):
     """In Q4_0, and the same matrices rounded plainly."""
-    formats, saved = layers.formats(file, plan_types(file, "Q4_0", pure=True)), SavedProgress(os.urandom(16).hex(), 0, None)
+    formats, saved = (
+        layers.formats(file, plan_types(file, "Q4_0", pure=True)),
+        SavedProgress(os.urandom(16).hex(), 0, None),
+    )
     (tensors,) = layers.quantize(file, [formats], samples, pool, saved)
     tensors = {name: Tensor.from_floats(tensor.dequantize()) for name, tensor in tensors.items()}
     saved.remove()
@@ -86,9 +89,11 @@ def test_whisper_gets_closer_and_every_matrix_has_a_sensitivity(pool):
     file, random = tiny.tiny_model("whisper", width=64, hidden=128, layers=1), np.random.default_rng(1)
     mels = random.uniform(-1, 1, (12, *tiny.MEL.shape)).astype(np.float32)
     samples = [sample(file, random.integers(3, 256, 60 + index).tolist(), mel) for index, mel in enumerate(mels)]
-    better, plain = (oracles.mean_divergence(tiny.logits(file), tiny.logits(each)) for each in calibrated(file, samples, pool))
+    better, plain = (
+        oracles.mean_divergence(tiny.logits(file), tiny.logits(each)) for each in calibrated(file, samples, pool)
+    )
     assert better < 0.8 * plain
-    costs = sensitivity.measure(file, dict.fromkeys(budget.choices(file, ()), [Q4_0, Q8_0]), samples, 0, pool)
+    costs = sensitivity.measure(file, {name: [Q4_0, Q8_0] for name in budget.choices(file, ())}, samples, 0, pool)
     assert "dec.blk.0.cross_attn_k.weight" in costs and all(each[Q4_0] > 50 * each[Q8_0] > 0 for each in costs.values())
 
 
@@ -108,7 +113,8 @@ def test_llama_quantize_takes_an_encoder_s_importance_matrix(tmp_path, text, arc
     found, tokenizer = {each.name: each.data for each in gguf.GGUFReader(output).tensors}, qcandle.load_tokenizer(path)
     name = "dec.blk.0.cross_attn_v" if architecture == "t5" else "blk.0.ffn_down"
     assert found[f"{name}.weight.counts"].item() == sum(len(tokenizer.encode(line.strip())) for line in LINES[:3])
-    command = oracles.llama_cpp_folder() / "build/bin/llama-quantize", "--imatrix", output, path, tmp_path / "q.gguf", "Q4_0"
+    tool = oracles.llama_cpp_folder() / "build/bin/llama-quantize"
+    command = tool, "--imatrix", output, path, tmp_path / "q.gguf", "Q4_0"
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     assert [line for line in log.splitlines() if "did not find weights" in line and "token_embd" not in line] == []
 
@@ -153,11 +159,14 @@ def test_long_lines_are_cut_and_blank_ones_dropped(tmp_path):
 def test_experts_that_see_few_tokens_borrow_others(pool, monkeypatch):
     file = tiny.tiny_model(experts=24, layers=1, width=64, hidden=64)
     table = file.tensors["token_embd.weight"].dequantize()
-    file.tensors["token_embd.weight"] = Tensor.from_floats(table[:, :16] @ table[:16] * 10)  # correlated, as real inputs are
-    samples, name = of_tokens(np.random.default_rng(1).integers(3, 256, (2, 48))), "blk.0.ffn_up_exps.weight"
+    correlated = table[:, :16] @ table[:16] * 10  # as real inputs are
+    file.tensors["token_embd.weight"] = Tensor.from_floats(correlated)
+    samples = of_tokens(np.random.default_rng(1).integers(3, 256, (2, 48)))
 
     def divergence():
-        experts = {name: tensor for name, tensor in calibrated(file, samples, pool)[0].tensors.items() if "_exps" in name}
+        experts = {
+            name: tensor for name, tensor in calibrated(file, samples, pool)[0].tensors.items() if "_exps" in name
+        }
         return oracles.mean_divergence(tiny.logits(file), tiny.logits(changed(file, experts)))
 
     borrowing, tokens = divergence(), stream.experts.tokens

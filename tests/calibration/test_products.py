@@ -54,4 +54,7 @@ def test_a_stream_in_words_gives_the_model_s_logits(pool, architecture, monkeypa
     file, seen = tiny.tiny_model(architecture), []
     program, _ = named_program(file)
     stream.observe(program, of_tokens([tiny.TOKENS]), pool, lambda pieces, x: seen.append(x), lambda share: None)
-    assert oracles.relative_error(stateless.project(seen[-1], program.ops[-1].projections[0], {}), tiny.logits(file)) < 5e-3
+    assert (
+        oracles.relative_error(stateless.project(seen[-1], program.ops[-1].projections[0], {}), tiny.logits(file))
+        < 5e-3
+    )

@@ -38,7 +38,9 @@ qcandle.convert(*sys.argv[1:], "Q4_0", calibrate=True, calibration_tokens=512, t
 def source(tmp_path):
     """Its name is in its metadata, so that each test has entries of its own in the cache."""
     file = files.small_model(context=128)
-    return files.saved(tmp_path / "source.gguf", ModelFile("", file.metadata | {"general.name": str(tmp_path)}, file.tensors))
+    return files.saved(
+        tmp_path / "source.gguf", ModelFile("", file.metadata | {"general.name": str(tmp_path)}, file.tensors)
+    )
 
 
 @pytest.fixture
@@ -67,7 +69,9 @@ def test_after_a_kill_the_rest_is_done_and_the_file_is_the_same(tmp_path, source
     assert subprocess.run([sys.executable, "-c", KILLED, source, tmp_path / "out.gguf"]).returncode == 9
     assert sorted(os.listdir(tmp_path)) == ["source.gguf", "whole.gguf"] and len(left()) == 2
     visit, visited = layers._Mix.visit, []
-    monkeypatch.setattr(layers._Mix, "visit", lambda *arguments: visited.append(arguments[2][0].name) or visit(*arguments))
+    monkeypatch.setattr(
+        layers._Mix, "visit", lambda *arguments: visited.append(arguments[2][0].name) or visit(*arguments)
+    )
     with caplog.at_level(logging.INFO, "qcandle"):
         resumed = qcandle.convert(source, tmp_path / "out.gguf", "Q4_0", threads=3, **SETTINGS)
     assert visited == ["blk.1.ffn_gate.weight", "blk.1.ffn_down.weight", "output.weight"] and "Resuming" in caplog.text
@@ -81,7 +85,9 @@ def test_damaged_progress_is_not_used(tmp_path, source, left, monkeypatch, caplo
     path = left()[damage == "state"]
     content = path.read_bytes()
     middle = len(content) // 2
-    path.write_bytes(b"" if damage == "no matrices" else content[:middle] + b"\x55" * 20_000 + content[middle + 20_000 :])
+    path.write_bytes(
+        b"" if damage == "no matrices" else content[:middle] + b"\x55" * 20_000 + content[middle + 20_000 :]
+    )
     assert qcandle.convert(source, tmp_path / "out.gguf", "Q4_0", **SETTINGS).read_bytes() == whole.read_bytes()
     assert "is damaged" in caplog.text and not left()
 
