@@ -143,7 +143,7 @@ def test_template_names(metadata):
             template(metadata, name).render([{"role": "user", "content": "Hi"}])
 
 
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"llama2", "mistral"}))  # those two are the publishers' own
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"llama2", "mistral", "gemma4"}))  # the publishers' own
 def test_a_named_template_renders_as_in_llama_cpp(metadata, name):
     llama_cpp = llama_cpp_module()
     turns = [("system", "Be\nbrief."), ("user", " Hé {} "), ("assistant", " Yes. "), ("user", "And?")]
