@@ -32,7 +32,7 @@ def export(name: str, target: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         floats = Path(folder, "model.onnx")
         torch.onnx.export(model, (*inputs.values(),), floats, input_names=list(inputs), dynamic_axes=axes, dynamo=False)
-        quantize_dynamic(floats, target, per_channel=True)
+        quantize_dynamic(floats, target, per_channel=True, reduce_range=True)  # full bytes saturate without VNNI
 
 
 if __name__ == "__main__":

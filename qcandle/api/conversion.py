@@ -92,8 +92,8 @@ class Conversion:
             log.warning("Converting to %s, not to the %s in the source's name.", ", ".join(wanted), named)
         wanted = wanted or [mixes.mix_named(named or ("Q8_0" if recipe.budget else DEFAULT_MIX))]
         file = open_source(path, tokenizer, **settings)
-        if recipe.calibrates:  # it runs the model, so this also refuses an unknown architecture
-            models.refuse_encoder_decoder(file, "calibration", "Quantize it with -q alone.")
+        if recipe.calibrates:
+            models.identify(file)  # calibration runs the model, so an unknown architecture is refused
         if adapters:
             file = with_adapters(file, adapters, bool(tokenizer), running=False)
         described = card.read(path, download=bool(repository_name(source))) if read_card and path.is_dir() else {}

@@ -44,10 +44,8 @@ def engine(file: ModelFile, threads: int | None) -> Iterator[Engine]:
         stack.callback(_remove_repacked, label)
         with report.progress("Making a temporary copy", sum(t.rows * t.columns for t in matrices.values())) as advance:
             tensors = file.tensors | {name: _counted(quantized(name, t), advance) for name, t in matrices.items()}
-            tensors = {
-                name: replace(t, origin=Origin(label, 0, (), name)) for name, t in tensors.items()
-            }  # to be mapped
-            copy = ModelFile(file.name, file.metadata, tensors)
+            mappable = {name: replace(t, origin=Origin(label, 0, (), name)) for name, t in tensors.items()}
+            copy = ModelFile(file.name, file.metadata, mappable)
 
             def load(program: str) -> Engine:
                 loaded = create_engine(*models.build(copy, program=program), device="cpu", threads=threads)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qcandle.base import report
+from qcandle.base.checks import checked_number
 from qcandle.base.errors import QcandleError
-from qcandle.cli import options, texts
+from qcandle.cli import options
 
 if TYPE_CHECKING:
     from qcandle.calibration.samples import Sample
@@ -19,9 +20,11 @@ TOKENS = 8192  # go through the model together
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    texts.add_arguments(parser)
     parser.epilog = "An encoder or T5 reads each line of -f as one chunk. For Whisper, -f is a recording or a folder."
     add = parser.add_argument
+    add("model", metavar="MODEL", help="a model file, a folder of safetensors, or owner/repo[:QUANT]")
+    add("-f", "--file", required=True, metavar="TEXT", help="a text file, run in chunks of 512 tokens, or of --context")
+    add("--chunks", type=int, metavar="N", help="use only the first N chunks")
     add("-o", "--output", default="imatrix.gguf", metavar="OUT", help="default: imatrix.gguf")
     add("--force", action="store_true", help="replace the output if it exists")
     add("--parse-special", action="store_true", help="read control tokens in the text as such")
@@ -37,18 +40,23 @@ def _samples(args: argparse.Namespace, file: "ModelFile") -> tuple[Iterator["Sam
     from qcandle import models
     from qcandle.calibration import inputs
     from qcandle.calibration.samples import Sample
-    from qcandle.text.chunks import LENGTH
+    from qcandle.text import chunks
+    from qcandle.text.tokenizer import Tokenizer
 
-    if inputs.continues_text(file):
-        chunks, count, length = texts.read(args, [file], args.parse_special)
-        return map(Sample, chunks), count, length
-    model, hears = models.identify(file), models.task(file) == "transcribe"
-    length = model.encoder_context or min(args.context or LENGTH, model.context)
+    model, hears, continues = models.identify(file), models.task(file) == "transcribe", inputs.continues_text(file)
+    context = models.build(file, args.context)[1] if continues else model.context
+    length, tokenizer = model.encoder_context or min(args.context or chunks.LENGTH, context), Tokenizer(file.metadata)
 
     def items() -> Iterator:
-        return islice((inputs.windows if hears else inputs.lines)(args.file, length), args.chunks)
+        if not continues:
+            return islice((inputs.windows if hears else inputs.lines)(args.file, length), args.chunks)
+        tokens = chunks.read_tokens(args.file, tokenizer, args.parse_special)
+        return islice(chunks.cut(tokens, tokenizer, length, args.file), args.chunks)
 
-    count = sum(1 for _ in items()) if (path := Path(args.file).expanduser()).is_file() or path.is_dir() else 0
+    path = Path(args.file).expanduser()
+    count = sum(1 for _ in items()) if path.is_file() or path.is_dir() else 0  # a pipe can be read only once
+    if continues:
+        return map(Sample, items()), count, length
     if hears:
         return inputs.transcribed(file, items(), args.threads), count, length
     samples = inputs.encoded(file, items(), length)
@@ -61,7 +69,10 @@ def run(args: argparse.Namespace) -> None:
     from qcandle.calibration.samples import batches
     from qcandle.converter import writer
 
-    texts.check(args, least_length=1)
+    for flag, value in (("--chunks", args.chunks), ("--context", args.context)):
+        checked_number(flag, value, int, 1, (1 << 31) - 1, optional=True)
+    if not os.path.exists(os.path.expanduser(args.file)):
+        raise QcandleError(f"{args.file} does not exist. Give the path of a text file with -f.")
     output = Path(os.path.expanduser(args.output))
     writer.check_output(output, [Path(os.path.expanduser(name)) for name in (args.model, args.file)], args.force)
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}

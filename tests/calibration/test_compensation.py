@@ -88,7 +88,10 @@ def test_a_fit_removes_errors_that_the_inputs_predict_and_does_not_learn_noise()
 def test_the_factor_agrees_with_lapack():
     with workers.start(2) as pool:
         whole = covariance(SEEN[:1000]).extended(SEEN[1000:], pool)
-    factor, matrix = whole.factor(32), SEEN.T.astype(float) @ SEEN + np.diag(covariance(SEEN).added(ROUNDING))
+    exact = SEEN.T.astype(float) @ SEEN
+    assert np.linalg.norm(whole.matrix - exact) < 2e-3 * np.linalg.norm(exact)  # its inputs are rounded to bytes
+    assert np.allclose(whole.added(ROUNDING), covariance(SEEN).added(ROUNDING), rtol=0.01)
+    factor, matrix = whole.factor(32), whole.matrix + np.diag(whole.added(ROUNDING)).astype(float)
     scale = matrix.diagonal().mean()
     assert np.allclose(factor.lower, np.linalg.cholesky(matrix[np.ix_(factor.order, factor.order)] / scale), atol=1e-4)
     assert np.allclose(factor.solve(WEIGHTS) * scale, np.linalg.solve(matrix / scale, WEIGHTS.T).T, atol=1e-3)

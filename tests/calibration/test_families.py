@@ -108,7 +108,8 @@ def test_a_budget_for_an_encoder_goes_where_it_matters(tmp_path, text):
 
 @pytest.mark.parametrize("architecture", ["bert", "t5"])
 def test_llama_quantize_takes_an_encoder_s_importance_matrix(tmp_path, text, architecture):
-    path, output = files.saved(tmp_path / "m.gguf", files.small_model(architecture, layers=1)), tmp_path / "i.gguf"
+    file = files.small_model(architecture, layers=1, settings={"attention.relative_buckets_count": 32})
+    path, output = files.saved(tmp_path / "m.gguf", file), tmp_path / "i.gguf"
     assert main(["imatrix", str(path), f"-f{text}", f"-o{output}", "--chunks=3"]) == 0
     found, tokenizer = {each.name: each.data for each in gguf.GGUFReader(output).tensors}, qcandle.load_tokenizer(path)
     name = "dec.blk.0.cross_attn_v" if architecture == "t5" else "blk.0.ffn_down"

@@ -1,4 +1,4 @@
-"""A calibration that is stopped, one of several mixes, and one of a model that does not fit in memory."""
+"""A calibration that is stopped, and one of several mixes."""
 
 import logging
 import os
@@ -126,13 +126,3 @@ def test_mixes_share_the_original_and_each_gets_what_it_would_alone(source, monk
     together, shared = made(plans), len(stages)
     assert together == [made([plan])[0] for plan in plans] and together[0] != together[1]
     assert 3 * shared == 2 * (len(stages) - shared)
-
-
-def test_a_model_that_does_not_fit_writes_its_text_from_mapped_pages(tmp_path, monkeypatch, caplog):
-    from qcandle.calibration import corpus
-
-    file = files.small_model(context=16, layers=24, width=256, hidden=512)
-    expected = corpus.generate(file, 32, 0, 1)
-    monkeypatch.setattr("qcandle.base.system.available_memory", lambda: 6_000_000)
-    assert corpus.generate(file, 32, 0, 1) == expected and "mapped pages" in caplog.text
-    assert not list(qcandle.base.cache.folder().glob("repacked/calibration-*"))

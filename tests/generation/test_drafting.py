@@ -43,7 +43,7 @@ def test_what_drafts_by_default(load, path, random_path):
     with qcandle.load(path, "cpu", 1) as model, qcandle.load(path, "numpy") as reference:
         assert kinds(model) == [Lookup, MtpHead] and kinds(reference) == []
         own, head = (engine.backend.matrices for engine in (model._loaded.engine, model._loaded.drafters[1].engine))
-        assert all(head[tensor] is matrix for tensor, matrix in own.items())
+        assert set(own.values()) & set(head.values())  # the output matrix is held once
         assert np.array_equal(model.logits(PROMPT), load(path).logits(PROMPT))
     assert kinds(load(random_path, speculation=True)) == kinds(load(path, lookup=True)) == [Lookup]
     assert kinds(load(path)) == []

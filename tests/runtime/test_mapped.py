@@ -13,12 +13,13 @@ import pytest
 
 import qcandle
 from qcandle.base import cache, system
+from qcandle.calibration import corpus
 from qcandle.kernels.cpu.matrix import Matrix
 from qcandle.quant.formats import Q8_0
 from tests.support import tiny
 from tests.support.blocks import random_tensor
 from tests.support.commands import succeed
-from tests.support.files import saved
+from tests.support.files import saved, small_model
 
 
 def logits(path, **options):
@@ -121,3 +122,11 @@ def test_private_memory_capped_at_half_the_file(path):
     finally:
         for each in (*copies(large), large):
             each.unlink()
+
+
+def test_a_model_that_does_not_fit_writes_calibration_text_from_mapped_pages(monkeypatch, caplog):
+    file = small_model(context=16, layers=24, width=256, hidden=512)
+    expected = corpus.generate(file, 32, 0, 1)
+    monkeypatch.setattr("qcandle.base.system.available_memory", lambda: 6_000_000)
+    assert corpus.generate(file, 32, 0, 1) == expected and "mapped pages" in caplog.text
+    assert not list(cache.folder().glob("repacked/calibration-*"))

@@ -62,7 +62,10 @@ HUGE = {
     "markers": lambda: {"messages": [user("<|" * 2_000_000)]},
     "spaces": lambda: {"messages": [user("a" + " " * 4_000_000 + "b")]},
     "messages": lambda: {"messages": [user("a")] * 100_000},
-    "tools": lambda: {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "<|" * 2_000_000}}]},
+    "tools": lambda: {
+        "messages": HELLO,
+        "tools": [{"type": "function", "function": {"name": "f", "description": "<|" * 2_000_000}}],
+    },
     "anthropic": lambda: {"system": "word " * 800_000, "messages": HELLO},
     "responses": lambda: {"input": [user("a"), {"role": "assistant", "content": "b"}] * 50_000},
     "text": lambda: {"prompt": ["x", "word " * 800_000]},

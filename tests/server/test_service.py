@@ -97,7 +97,8 @@ def test_bodies_and_grammars_are_freed_without_the_garbage_collector(served):
             await fetch(served, "/v1/chat/completions", model="ab", messages=HELLO, **fields)
         task = asyncio.create_task(fetch(served, "/v1/chat/completions", model="ab", messages=HELLO))
         while not served.admission.load()[0]:
-            await asyncio.sleep(0.001)
+            assert not task.done()
+            await asyncio.sleep(0)  # in any longer sleep, the whole request could go by
         task.cancel()
         await asyncio.wait([task])
 

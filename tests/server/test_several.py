@@ -172,7 +172,7 @@ def test_the_library_may_change_while_it_is_served(tmp_path, monkeypatch):
             tmp_path, f"registry.ollama.ai/library/{name}/latest", model=weights, params={"num_predict": 3}
         )
 
-    for name in ("OLLAMA_MODELS", "HF_HUB_CACHE"):
+    for name in ("OLLAMA_MODELS", "HF_HUB_CACHE", "QCANDLE_CACHE"):
         monkeypatch.setenv(name, str(tmp_path))
     with serving(None, "-t", 1) as server, server.ollama() as client:
         assert server.post("/api/chat", model="m", messages=HELLO)[0] == 404
