@@ -95,10 +95,10 @@ def test_bodies_and_grammars_are_freed_without_the_garbage_collector(served):
     async def main():
         for fields in ({"n": "x"}, {"temperature": -1}, {"guided_regex": "a"}):
             await fetch(served, "/v1/chat/completions", model="ab", messages=HELLO, **fields)
-        task = asyncio.create_task(fetch(served, "/v1/chat/completions", model="ab", messages=HELLO))
+        task = asyncio.create_task(fetch(served, "/v1/chat/completions", model="ab", messages=HELLO, max_tokens=90_000))
         while not served.admission.load()[0]:
             assert not task.done()
-            await asyncio.sleep(0)  # in any longer sleep, the whole request could go by
+            await asyncio.sleep(0.001)
         task.cancel()
         await asyncio.wait([task])
 
