@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,28 +36,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_legacy_options(parser)
 
 
+def _count(name: str, items: Callable[[], Iterator]) -> int:
+    """0 for a pipe, which can be read only once."""
+    path = Path(name).expanduser()
+    return sum(1 for _ in items()) if path.is_file() or path.is_dir() else 0
+
+
 def _samples(args: argparse.Namespace, file: "ModelFile") -> tuple[Iterator["Sample"], int, int]:
     """Also their number, or 0 if it is not known, and the most tokens in one."""
     from qcandle import models
     from qcandle.calibration import inputs
     from qcandle.calibration.samples import Sample
-    from qcandle.text import chunks
+    from qcandle.measure import texts
+    from qcandle.text.chunks import LENGTH
     from qcandle.text.tokenizer import Tokenizer
 
-    model, hears, continues = models.identify(file), models.task(file) == "transcribe", inputs.continues_text(file)
-    context = models.build(file, args.context)[1] if continues else model.context
-    length, tokenizer = model.encoder_context or min(args.context or chunks.LENGTH, context), Tokenizer(file.metadata)
+    if inputs.continues_text(file):
+        length, tokenizer = texts.chunk_length([file], args.context), Tokenizer(file.metadata)
+        chunks = partial(texts.read, args.file, tokenizer, length, args.chunks, args.parse_special)
+        return map(Sample, chunks()), _count(args.file, chunks), length
+    model, hears = models.identify(file), models.task(file) == "transcribe"
+    length = model.encoder_context or min(args.context or LENGTH, model.context)
 
     def items() -> Iterator:
-        if not continues:
-            return islice((inputs.windows if hears else inputs.lines)(args.file, length), args.chunks)
-        tokens = chunks.read_tokens(args.file, tokenizer, args.parse_special)
-        return islice(chunks.cut(tokens, tokenizer, length, args.file), args.chunks)
+        return islice((inputs.windows if hears else inputs.lines)(args.file, length), args.chunks)
 
-    path = Path(args.file).expanduser()
-    count = sum(1 for _ in items()) if path.is_file() or path.is_dir() else 0  # a pipe can be read only once
-    if continues:
-        return map(Sample, items()), count, length
+    count = _count(args.file, items)
     if hears:
         return inputs.transcribed(file, items(), args.threads), count, length
     samples = inputs.encoded(file, items(), length)

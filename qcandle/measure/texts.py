@@ -38,5 +38,7 @@ def chunk_length(files: Sequence[ModelFile], context: int | None, job: str = "th
     return min(context or chunks.LENGTH, *(models.build(file, context)[1] for file in files))
 
 
-def read(path: PathName, tokenizer: Tokenizer, length: int, most: int | None = None) -> Iterator[list[int]]:
-    return islice(chunks.cut(chunks.read_tokens(path, tokenizer), tokenizer, length, path), most)
+def read(
+    path: PathName, tokenizer: Tokenizer, length: int, most: int | None = None, parse_special: bool = False
+) -> Iterator[list[int]]:
+    return islice(chunks.cut(chunks.read_tokens(path, tokenizer, parse_special), tokenizer, length, path), most)
