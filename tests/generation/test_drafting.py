@@ -43,7 +43,8 @@ def test_what_drafts_by_default(load, path, random_path):
     with qcandle.load(path, "cpu", 1) as model, qcandle.load(path, "numpy") as reference:
         assert kinds(model) == [Lookup, MtpHead] and kinds(reference) == []
         own, head = (engine.backend.matrices for engine in (model._loaded.engine, model._loaded.drafters[1].engine))
-        assert set(own.values()) & set(head.values())  # the output matrix is held once
+        (output,) = model._loaded.engine.program.ops[-1].matrices
+        assert own[output] in head.values()
         assert np.array_equal(model.logits(PROMPT), load(path).logits(PROMPT))
     assert kinds(load(random_path, speculation=True)) == kinds(load(path, lookup=True)) == [Lookup]
     assert kinds(load(path)) == []
