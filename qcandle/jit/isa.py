@@ -220,6 +220,14 @@ class Machine(Code):
             result = result | index.equals(code).to(I8) & entry
         return result.view(I32)
 
+    def lookup_float(self, table: tuple[int, ...], indices: Value) -> Value:
+        """Each lane's entry in a table of 16 signed bytes, as a float."""
+        if self.lanes == 16:
+            return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.constant(self.floats, table), indices)
+        if self.isa.family == "any":
+            return self.gather(np.array(table, np.float32).view(np.uint32), indices).view(F32)
+        return self.lookup(table, indices << 24).shift_signed(24).to(F32)
+
     def look_up_bytes(self, table: np.ndarray, indices: list[tuple[Value, Value | None]]) -> list[Value]:
         """An entry for each byte, from vectors of the indices' low and high bytes. Needs `byte_permutes`."""
         kind, address = I8.of(64), self.data(table.astype(np.uint8).tobytes())

@@ -8,12 +8,12 @@ their share of the squared error suggests.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import NamedTuple
 
 from qcandle.jit.compiler import Kernel
 from qcandle.jit.isa import Machine
 from qcandle.jit.vector import F32, I8, I16, I32, Operand, Value
+from qcandle.quant import level_table
 from qcandle.quant.formats import BlockFormat
 
 SCRATCH_VECTORS = 2 * 256 + 4 * 16
@@ -90,15 +90,10 @@ class Search:
 
     def nearest(self, scaled: Value, as_code: bool = False) -> Value:
         """The level nearest to `scaled`, or its code, as a float."""
-        if not self.format.table:
-            level = self.k.round(scaled.max(self.low).min(self.high))
-            return level + self.format.codes.zero if as_code else level
-        levels = sorted(set(self.format.table))
-        name = self.format.table.index if as_code else float
-        result = self.k.zeros() + name(levels[0])
-        for below, above in pairwise(levels):
-            result = (scaled > (below + above) / 2).where(name(above), result)
-        return result
+        if self.format.table:
+            return level_table.nearest(self.k, self.format.table, scaled, as_code)
+        level = self.k.round(scaled.max(self.low).min(self.high))
+        return level + self.format.codes.zero if as_code else level
 
     def measure(self, group: Value, step: Value, offset: Value) -> Sums:
         k, inverse = self.k, ratio(1.0, step)
@@ -117,12 +112,11 @@ class Search:
 
     def corrected(self, sums: Sums, step: Value, offset: Value) -> tuple[Value, Value, Value]:
         """The error, step and offset of the least-squares fit that keeps the levels."""
-        shift = self.k.zeros()
-        if self.format.m is not None:
-            determinant = sums.w * sums.qq - sums.q * sums.q
-            shift = (determinant > sums.w * sums.qq * 1e-5).where(
-                (sums.qq * sums.r - sums.q * sums.qr) / determinant, 0.0
-            )
+        if self.format.m is None:  # apart, so that the sums that it does not need are never computed
+            stretch = ratio(sums.qr, sums.qq)
+            return sums.rr - stretch * sums.qr, step + stretch, offset
+        determinant = sums.w * sums.qq - sums.q * sums.q
+        shift = (determinant > sums.w * sums.qq * 1e-5).where((sums.qq * sums.r - sums.q * sums.qr) / determinant, 0.0)
         if self.format.mins:
             shift = shift.min(-offset)  # these formats can only subtract
         stretch = ratio(sums.qr - shift * sums.q, sums.qq)
