@@ -78,8 +78,21 @@ def _read_dat(file: binary.Reader) -> dict[str, np.ndarray]:
     return entries
 
 
+def _from_last_norm(model: ModelFile) -> dict[str, np.ndarray]:
+    """An estimate for the output matrix, which llama-imatrix leaves out: its inputs grow with the last norm's weights.
+
+    Half of it is even, since the inputs before the norm are unknown, and a tied embedding is also a table.
+    """
+    name = "output.weight" if "output.weight" in model.tensors else EMBEDDING
+    norm, matrix = model.tensors.get("output_norm.weight"), model.tensors.get(name)
+    if norm is None or matrix is None or norm.shape != (matrix.columns,):
+        return {}
+    power = np.square(norm.floats(0, 1))
+    return {name: power + power.mean()} if np.isfinite(power).all() else {}  # a damaged norm is reported as such
+
+
 def read(path: str | os.PathLike[str], model: ModelFile, needed: set[str]) -> dict[str, np.ndarray]:
-    """[experts, columns] for each of the model's matrices that it covers. Only proportions within a row matter."""
+    """[experts, columns] for the matrices that it covers, and the output matrix. Only proportions in a row matter."""
     reader = binary.Reader(os.path.expanduser(path))
     if reader.data[:4] == gguf.MAGIC:
         entries, counts = _read_gguf(reader.path, _SUMS), _read_gguf(reader.path, _COUNTS)
@@ -102,4 +115,4 @@ def read(path: str | os.PathLike[str], model: ModelFile, needed: set[str]) -> di
         raise QcandleError(f"{path} has no importance weights for any tensor of {model.name}. {_REMEDY}")
     if missing := sorted(name for name in needed - weights.keys() if "blk." in name):
         log.warning("%s lacks %d matrices, such as %s. They are quantized without it.", path, len(missing), missing[0])
-    return weights
+    return _from_last_norm(model) | weights

@@ -13,6 +13,7 @@ from qcandle.cli import main
 from qcandle.loaders.gguf import read_gguf
 from qcandle.quant.formats import Q4_0
 from qcandle.quant.quantizer import quantize_rows
+from qcandle.quant.tensor import Tensor
 from tests.support import files, oracles
 
 UP = "blk.1.ffn_up.weight"
@@ -92,6 +93,21 @@ def test_each_expert_gets_its_own_weights(tmp_path, text):
     result = tensors(qcandle.convert(path, tmp_path / "q.gguf", "Q4_0", imatrix=imatrix))[name]
     for data, values, sums in zip(result, tensors(path)[name], tensors(imatrix)[f"{name}.in_sum2"], strict=True):
         assert np.array_equal(data, quantize_rows(values, Q4_0, sums))
+
+
+@pytest.mark.parametrize("name", ["output.weight", "token_embd.weight"], ids=["untied", "tied"])
+def test_an_output_matrix_without_weights_is_most_exact_where_the_last_norm_is_large(tmp_path, name):
+    file, norm = files.small_model(), np.where(np.arange(64) % 32, 1, 30)
+    file.tensors["output_norm.weight"] = Tensor.from_floats(norm)
+    file.tensors[name] = file.tensors.pop("output.weight")
+    path = files.saved(tmp_path / "m.gguf", file)
+
+    def error(entries):
+        imatrix = dat(tmp_path / "i.dat", {UP: [1] * 64} | entries)
+        result = qcandle.convert(path, tmp_path / f"{len(entries)}.gguf", tensor_types={name: "Q4_0"}, imatrix=imatrix)
+        return np.square((read_gguf(result).tensors[name].dequantize() - file.tensors[name].dequantize()) * norm).sum()
+
+    assert error({}) < 0.5 * error({name: [1] * 64})
 
 
 def test_the_quantize_script_takes_a_dat_file_and_changes_types_as_llama_cpp_does(tmp_path):
