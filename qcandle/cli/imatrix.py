@@ -73,11 +73,11 @@ def run(args: argparse.Namespace) -> None:
     from qcandle.calibration import imatrix, workers
     from qcandle.calibration.samples import batches
     from qcandle.converter import writer
+    from qcandle.measure import texts
 
     for flag, value in (("--chunks", args.chunks), ("--context", args.context)):
         checked_number(flag, value, int, 1, (1 << 31) - 1, optional=True)
-    if not os.path.exists(os.path.expanduser(args.file)):
-        raise QcandleError(f"{args.file} does not exist. Give the path of a text file with -f.")
+    texts.paths(args.file)
     output = Path(os.path.expanduser(args.output))
     writer.check_output(output, [Path(os.path.expanduser(name)) for name in (args.model, args.file)], args.force)
     settings = {"norm_eps": args.norm_eps, "rope_base": args.rope_base}
