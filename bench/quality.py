@@ -1,10 +1,10 @@
 """Calibrated files against llama-quantize with an importance matrix: KL divergence from the float model.
 
 python bench/quality.py FOLDER 135M Q4_0 size=Q4_K_M [--chunks 8]     makes and scores files, and keeps them in FOLDER
-python bench/quality.py FOLDER [--chart docs/quality.svg]             reports all that FOLDER holds
+python bench/quality.py FOLDER                                        reports all that FOLDER holds
 
 A case is MIX for --calibrate, size=MIX for --target-size at the size of the peer's MIX, or imatrix=MIX for the peer's
-own importance matrix. Needs QCANDLE_TEST_DATA and the repository's history; the chart needs matplotlib.
+own importance matrix. Needs QCANDLE_TEST_DATA and the repository's history.
 It can be stopped at any time: whatever is already in FOLDER is not made again, and a calibration resumes.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 import child
 import numpy as np
 import peer
-from quality_report import MODELS, chart, figure_path, peer_mix, report, results
+from quality_report import MODELS, figure_path, peer_mix, report, results
 from quality_texts import KINDS, REPORTED, texts
 
 import qcandle
@@ -134,7 +134,6 @@ def main() -> None:
     add("--chunks", type=int, default=8, help="of each kind of text")
     add("--kinds", nargs="+", choices=[*KINDS, *(f"tune-{kind}" for kind in KINDS)], default=list(REPORTED))
     add("--skip-llama-perplexity", action="store_true", help="do not also run each file in llama.cpp")
-    add("--chart", type=Path)
     add("-t", "--threads", type=int, default=system.default_threads())
     args = parser.parse_args()
     if args.model:
@@ -143,10 +142,7 @@ def main() -> None:
         pairs = [(bench.theirs(peer_mix(case)), bench.ours(case)) for case in args.cases]
         for path in chain(*pairs):
             bench.measure(path, args.kinds, not args.skip_llama_perplexity)
-    rows = results(args.folder, args.kinds)
-    report(rows, args.kinds)
-    if args.chart:
-        chart(rows, args.chart)
+    report(results(args.folder, args.kinds), args.kinds)
 
 
 if __name__ == "__main__":

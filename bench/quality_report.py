@@ -1,4 +1,4 @@
-"""The table and the chart of what bench/quality.py has measured."""
+"""The table of what bench/quality.py has measured."""
 
 import json
 import statistics
@@ -61,33 +61,3 @@ def report(rows: list[dict], kinds: list[str]) -> None:
         notes.append(f"{name}: {row['scores'][0]['tokens']} tokens of each kind; float perplexity {original}")
         notes += (f"{name}: made in {time}" for time in row["time"])
     print("", *notes, sep="\n")
-
-
-def chart(rows: list[dict], path: Path) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "qcandle", "font.size": 9}
-    names = list(dict.fromkeys(row["model"] for row in rows))
-    figure, panels = pyplot.subplots(
-        1, len(names), figsize=(3.3 * len(names), 3.3), squeeze=False, layout="constrained"
-    )
-    series = (
-        ("llama-quantize --imatrix", "s--", "#777777", lambda row: row["maker"] == "peer"),
-        ("qcandle --calibrate", "o-", "#1f6fb2", lambda row: row["maker"] == "ours" and "=" not in row["case"]),
-        ("qcandle --target-size", "*", "#d9690b", lambda row: row["case"].startswith("size=")),
-        ("qcandle --imatrix", "x", "#3a923a", lambda row: row["case"].startswith("imatrix=")),
-    )
-    for name, panel in zip(names, panels[0], strict=True):
-        for label, style, colour, belongs in series:
-            points = [(row["bytes"] / 1e6, row["kl"][-1], row) for row in rows if row["model"] == name and belongs(row)]
-            panel.plot([x for x, _, _ in points], [y for _, y, _ in points], style, color=colour, label=label)
-            for x, y, row in points:
-                if row["maker"] == "peer":
-                    panel.annotate(row["case"], (x, y), xytext=(4, 5), textcoords="offset points")
-        sizes = [row["bytes"] / 1e6 for row in rows if row["model"] == name]
-        panel.margins(y=0.25)
-        panel.set_xlim(0.95 * min(sizes), 1.08 * max(sizes))
-        panel.set(title=MODELS[name].partition("/")[2], xlabel="File size, MB", ylim=(0, None))
-    panels[0, 0].set_ylabel("Mean KL divergence")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
