@@ -1,13 +1,9 @@
 """Draws docs/speed.svg from the whole models in the first table of docs/speed.md. Needs matplotlib."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
+from doc_tables import DOCS, table
 
-DOCS = Path(__file__).parent.parent / "docs"
-
-table = next(part for part in (DOCS / "speed.md").read_text().split("\n\n") if part.startswith("| Model"))
-rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:] if "layers" not in line]
+rows = [row for row in table("speed.md") if "layers" not in row[0]]
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "qcandle", "font.family": "sans-serif"})
 figure, axes = plt.subplots(figsize=(7.5, 0.55 * len(rows) + 1), layout="constrained")
 for label, column, shift, color in (("Prefill", 3, -0.2, "#2563a8"), ("Decode", 6, 0.2, "#e08a1e")):
