@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from qcandle.jit import isa
-from qcandle.jit.vector import I8, I16, I32
+from qcandle.jit.vector import F32, I8, I16, I32
 from tests.support import amx
 
 AVX2 = isa.ISAS["avx2"]
@@ -38,6 +38,10 @@ def _emulating(call):
             return call(k, name, result, *operands)
         if "pshuf" in name:
             return _by_halves(k, "llvm.x86.avx2.pshuf.b", I8.of(32), *operands)
+        if "permvar.sf" in name:
+            tables = (operands[0].view(I32).pick([*range(start, start + 8)] * 2) for start in (0, 8))
+            low, high = (_by_halves(k, "llvm.x86.avx2.permd", I32.of(8), table, operands[1]) for table in tables)
+            return (low ^ (low ^ high) & (operands[1] << 28).shift_signed(31)).view(F32)
         if "gather" in name:
             zeros, table, indices = k.constant(I32.of(8), 0), operands[1], operands[2]
             rest = k.constant(I32.of(8), -1), k.constant(I8, 4)
