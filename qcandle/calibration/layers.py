@@ -2,7 +2,7 @@
 
 Several streams go through the model, a stage at a time: for the first of the tokens the original's, and for each mix
 that of the model as quantized so far. Each matrix is fitted to what the original gives, and then rounded with error
-compensation.
+compensation. In a mix of few bits, its rows' gains are then tuned.
 """
 
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from qcandle.base import report
 from qcandle.base.report import log
-from qcandle.calibration import attention, products
+from qcandle.calibration import attention, products, row_gains
 from qcandle.calibration.attention import OutputHessian
 from qcandle.calibration.compensation import compensate, compensate_heads
 from qcandle.calibration.covariance import Covariance
@@ -25,8 +25,9 @@ from qcandle.calibration.spool import Spool
 from qcandle.calibration.stream import Stream
 from qcandle.calibration.workers import Workers, runs
 from qcandle.converter.plan import Plan
-from qcandle.loaders.model_file import ModelFile
+from qcandle.loaders.model_file import ModelFile, bits_per_weight
 from qcandle.program.ops import Activations, Linear, Op
+from qcandle.quant import codec
 from qcandle.quant.formats import QuantizedFormat
 from qcandle.quant.tensor import Tensor
 
@@ -67,6 +68,7 @@ class _Mix:
     ) -> None:
         self.formats, self.stream, self.original, self.workers = formats, stream, original, workers
         self.results = {name: spool.reserve(format, file.tensors[name].shape) for name, format in formats.items()}
+        self.coarse = bits_per_weight([tensor for tensor, _ in self.results.values()]) < row_gains.MOST_BITS
 
     def visit(self, op: Op, pieces: list[Piece], x: np.ndarray) -> dict[Tensor, Tensor]:
         if not (chosen := [piece for piece in pieces if piece.name in self.formats]):
@@ -80,7 +82,26 @@ class _Mix:
         # All are prepared first, so that the long tasks of queries and keys then run side by side.
         tasks = [task for group, own in groups for task in self._tasks(op, group, x, own)]
         self.workers.map(lambda task: task(), tasks)
-        return {piece: self.results[piece.name][0].slice(piece.first, piece.first + piece.rows) for piece in chosen}
+        rounded: dict[Tensor, Tensor] = {
+            piece: self.results[piece.name][0].slice(piece.first, piece.first + piece.rows) for piece in chosen
+        }
+        if self.coarse and isinstance(op, Linear) and not hessians:
+            self._tune_gains(op, rounded, x)
+        return rounded
+
+    def _tune_gains(self, op: Linear, rounded: dict[Tensor, Tensor], x: np.ndarray) -> None:
+        """Of the projections that have an epilogue, and whose outputs the original has kept."""
+        for out, projection in zip(op.outs, op.projections, strict=True):
+            pieces = [w for layer in projection.layers if isinstance(w := layer.weight, Piece) and w in rounded]
+            weights, expected = [rounded[piece] for piece in pieces], self.original.stream.values.get(out)
+            scalable = sum(codec.can_scale_rows(weight.format) for weight in weights) == len(projection.layers)
+            if expected is None or not (scalable and projection.epilogue.instructions):
+                continue
+            tuned = row_gains.tune(projection, weights, x, expected, self.stream)
+            for piece, weight, gains in zip(pieces, weights, tuned, strict=True):
+                for rows in runs(piece.rows, SLAB):  # as they were written, so that their checksums are replaced
+                    data = codec.scale_rows(weight.format, weight.read(rows.start, rows.stop), gains[rows])
+                    self.results[piece.name][1](piece.first + rows.start, data)
 
     def _tasks(
         self, op: Op, pieces: list[Piece], x: np.ndarray, hessian: OutputHessian

@@ -18,7 +18,7 @@ from qcandle.kernels.cpu import MAX_TOKENS, CpuBackend
 from qcandle.kernels.reference import ReferenceBackend
 from qcandle.kernels.reference.attention import attention_weights
 from qcandle.program import ops
-from qcandle.program.ops import Activations, Linear, Op, Projection
+from qcandle.program.ops import Activations, Dense, Linear, Op, Projection
 from qcandle.program.program import Program
 from qcandle.quant.tensor import Tensor
 from qcandle.runtime.engine import Engine, Feed
@@ -83,6 +83,22 @@ class Stream:
             results = self._on_sequences(op) if op.needs_every_row or op.states else self._on_rows(op, self.values)
         self.values |= zip(op.outs, results, strict=True)
 
+    def product(self, weight: Tensor, x: np.ndarray) -> np.ndarray:
+        linear = _linear(Projection((Dense(weight),)))
+        return self._on_rows(linear, {linear.x: x})[0]
+
+    def epilogue(
+        self, projection: Projection, terms: list[np.ndarray], tokens: slice, values: Values | None = None
+    ) -> np.ndarray:
+        """The projection's output for some tokens, from their products with each of its weights."""
+        result, *names = (Activations(terms[0].shape[1]) for _ in range(1 + len(terms)))
+        op = ops.Elementwise((result,), projection.epilogue, (*names, *projection.operands))
+        given = {value: (values or self.values)[value][tokens] for value in op.inputs[len(names) :]}
+        for name, y, layer in zip(names, terms, projection.layers, strict=True):
+            y = y if layer.scale is None else y * layer.scale
+            given[name] = y if layer.bias is None else y + layer.bias
+        return self._on_backend(op, given)[0] if projection.epilogue.instructions else given[names[0]]
+
     def keep(self, live: Collection[Activations]) -> None:
         self.values = {value: rows for value, rows in self.values.items() if value in live}
 
@@ -107,15 +123,9 @@ class Stream:
         """The backend would multiply float weights as floats, which is slower."""
         weights = [np.asarray(layer.weight.dequantize()) for layer in projection.layers]
         out = np.empty((len(x), len(weights[0])), np.float32)
-        result, *terms = (Activations(out.shape[1]) for _ in range(1 + len(weights)))
-        epilogue = ops.Elementwise((result,), projection.epilogue, (*terms, *projection.operands))
         for part in runs(len(x), _TOKENS):
-            given = {value: values[value][part] for value in epilogue.inputs[len(terms) :]}
-            for term, weight, layer in zip(terms, weights, projection.layers, strict=True):
-                y = products.cross(x[part].T, weight.T, self._workers, products.WORDS)
-                y = y if layer.scale is None else y * layer.scale
-                given[term] = y if layer.bias is None else y + layer.bias
-            out[part] = self._on_backend(epilogue, given)[0] if projection.epilogue.instructions else given[terms[0]]
+            terms = [products.cross(x[part].T, weight.T, self._workers, products.WORDS) for weight in weights]
+            out[part] = self.epilogue(projection, terms, part, values)
         return out
 
     def _on_sequences(self, op: Op) -> list[np.ndarray]:

@@ -1,9 +1,9 @@
-"""Stored rows of any format to float32, or to the format in which they run."""
+"""Stored rows of any format to float32, or to the format in which they run; and scaled as they are stored."""
 
 import numpy as np
 
-from qcandle.quant.formats import F16, F32, CompactFormat, FloatFormat, Format, running_form
-from qcandle.quant.packing import steps_and_offsets, unpack
+from qcandle.quant.formats import F16, F32, BlockFormat, CompactFormat, FloatFormat, Format, GridFormat, running_form
+from qcandle.quant.packing import scale_blocks, steps_and_offsets, unpack
 
 
 def widen(format: Format, data: np.ndarray) -> np.ndarray:
@@ -34,3 +34,20 @@ def dequantize(format: Format, data: np.ndarray) -> np.ndarray:
         if offsets is not None:
             values += offsets[..., None]
     return values.reshape(len(data), data.shape[1] // format.size * format.block)
+
+
+def can_scale_rows(format: Format) -> bool:
+    return isinstance(format, GridFormat) or (isinstance(format, BlockFormat) and format.d_kind == "f16")
+
+
+def scale_rows(format: Format, data: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """uint8 [rows, row bytes] with the same codes, whose values are `gains` [rows] times as large."""
+    from qcandle.quant import grids
+
+    blocks, factors = data.reshape(-1, format.size).copy(), gains.repeat(data.shape[1] // format.size)
+    if isinstance(format, GridFormat):
+        grids.scale_blocks(format, blocks, factors)
+    else:
+        assert isinstance(format, BlockFormat) and can_scale_rows(format)
+        scale_blocks(format, blocks, factors)
+    return blocks.reshape(data.shape)

@@ -113,3 +113,11 @@ def pack(format: GridFormat, fields: packing.Blocks) -> np.ndarray:
     ):
         _write(field, halves, stored.astype(np.uint16))
     return np.ascontiguousarray(halves.T).view(np.uint8)
+
+
+def scale_blocks(format: GridFormat, blocks: np.ndarray, factors: np.ndarray) -> None:
+    """In place, in uint8 [n, format.size]."""
+    halves = blocks.view("<u2").T
+    old, flips = _read(format.d, halves), np.zeros_like(halves)
+    _write(format.d, flips, old ^ packing.scaled_halves(old.view(np.float16), factors).view(np.uint16))
+    halves ^= flips

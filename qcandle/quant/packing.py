@@ -77,6 +77,17 @@ def pack(format: BlockFormat, fields: Blocks) -> np.ndarray:
     return blocks
 
 
+def scaled_halves(halves: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    most = float(np.finfo(np.float16).max)
+    return (halves.astype(np.float32) * factors).clip(-most, most).astype(np.float16)
+
+
+def scale_blocks(format: BlockFormat, blocks: np.ndarray, factors: np.ndarray) -> None:
+    """In place, for a format whose `d` is a float16."""
+    for halves in (_half(blocks, offset) for offset in (format.d, format.m) if offset is not None):
+        halves[:] = scaled_halves(halves, factors)
+
+
 def _e4m3(stored: np.ndarray) -> np.ndarray:
     """In units of 2 ** -9. As in ggml, the sign bit is ignored, and NaN is 0."""
     bits = np.where(stored == 0x7F, 0, stored).astype(np.int32) & 0x7F

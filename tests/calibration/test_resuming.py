@@ -78,6 +78,17 @@ def test_after_a_kill_the_rest_is_done_and_the_file_is_the_same(tmp_path, source
     assert resumed.read_bytes() == whole.read_bytes() and not left()
 
 
+def test_rows_that_were_rewritten_with_their_gains_are_resumed_from(tmp_path, source, monkeypatch, caplog):
+    untuned = qcandle.convert(source, tmp_path / "untuned.gguf", "Q4_0", **SETTINGS)
+    monkeypatch.setattr("qcandle.calibration.row_gains.MOST_BITS", 9)
+    monkeypatch.setattr(layers, "SLAB", 48)
+    whole = qcandle.convert(source, tmp_path / "whole.gguf", "Q4_0", **SETTINGS)
+    interrupted(monkeypatch, source, tmp_path / "out.gguf", quant="Q4_0")
+    with caplog.at_level(logging.INFO, "qcandle"):
+        resumed = qcandle.convert(source, tmp_path / "out.gguf", "Q4_0", **SETTINGS)
+    assert "Resuming" in caplog.text and resumed.read_bytes() == whole.read_bytes() != untuned.read_bytes()
+
+
 @pytest.mark.parametrize("damage", ["matrices", "state", "no matrices"])
 def test_damaged_progress_is_not_used(tmp_path, source, left, monkeypatch, caplog, damage):
     whole = qcandle.convert(source, tmp_path / "whole.gguf", "Q4_0", **SETTINGS)
