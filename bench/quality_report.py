@@ -25,14 +25,15 @@ def _stored(file: Path, *names: str) -> list[dict]:
 
 
 def results(folder: Path, kinds: list[str]) -> list[dict]:
-    """Of the files that have been scored on every kind, each on the most chunks that its model has had."""
+    """Of the files that have been scored on every kind, each on the most chunks that its peer has had."""
     rows = []
     for file in folder.glob("*-*-*.gguf"):
-        counts = folder.glob(f"{file.name.partition('-')[0]}-*.score-{kinds[0]}-*.json")
+        model, maker, case = file.stem.split("-")
+        counts = folder.glob(f"{model}-peer-{peer_mix(case)}.score-{kinds[0]}-*.json")
         count = max((int(path.stem.rpartition("-")[2]) for path in counts), default=0)
         scores, peers = (_stored(file, *(f"{tool}-{kind}-{count}" for kind in kinds)) for tool in ("score", "llama"))
         if scores:
-            row = dict(zip(("model", "maker", "case"), file.stem.split("-"), strict=True))
+            row = {"model": model, "maker": maker, "case": case}
             row |= {"scores": scores, "llama": peers, "time": _stored(file, "time"), "bytes": file.stat().st_size}
             row["types"] = {name: tensor.format for name, tensor in read_gguf(file).tensors.items()}
             row["kl"] = [score["kl_divergence"] for score in scores]
