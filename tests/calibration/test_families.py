@@ -9,7 +9,7 @@ import pytest
 
 import qcandle
 from qcandle import QcandleError, models
-from qcandle.calibration import budget, imatrix, inputs, layers, sensitivity, stream, workers
+from qcandle.calibration import budget, imatrix, inputs, layers, sensitivity, stream
 from qcandle.calibration.named_program import named_program
 from qcandle.calibration.progress import SavedProgress
 from qcandle.calibration.samples import Sample, of_tokens
@@ -26,12 +26,6 @@ OTHERS = [name for name in models.ARCHITECTURES if name not in tiny.DECODERS]
 RANDOM = np.random.default_rng(0)
 LINES = ["".join(RANDOM.choice(list("ab cdefghijkl"), length)) for length in RANDOM.integers(5, 90, 40)]
 TOKENS = [1, *(3 + ord(letter) for letter in RANDOM.choice(list("cdefghijkl"), 60)), 2]
-
-
-@pytest.fixture
-def pool():
-    with workers.start(2) as pool:
-        yield pool
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from qcandle import models
-from qcandle.calibration import row_gains, workers
+from qcandle.calibration import row_gains
 from qcandle.calibration.named_program import named_program
 from qcandle.calibration.samples import of_tokens
 from qcandle.calibration.stream import Stream
@@ -17,12 +17,6 @@ from tests.support import oracles, tiny
 
 SCALABLE = [format for format in WRITABLE.values() if isinstance(format, QuantizedFormat) and format is not MXFP4]
 TOKENS = np.random.default_rng(0).integers(3, 256, (6, 100)).tolist()
-
-
-@pytest.fixture
-def pool():
-    with workers.start(2) as pool:
-        yield pool
 
 
 @pytest.mark.parametrize("format", SCALABLE, ids=str)
